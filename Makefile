@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+BASE := .venv/.base
+DEV := .venv/.dev
+
+.PHONY: demo test lint format clean
+
+demo: $(BASE)
+	$(BIN)/noetic-otel demo
+
+test: $(DEV)
+	$(BIN)/pytest -q -n auto
+
+lint: $(DEV)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(DEV)
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+clean:
+	rm -rf .venv .cache dist
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+$(BASE): pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(DEV): pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@ $(BASE)
+
+# Targets that need a server, a browser or a model.
+include $(wildcard make/*.mk)

@@ -1,0 +1,1 @@
+"""A durable runtime whose OpenTelemetry trace is a complete account of the run."""

@@ -1,0 +1,78 @@
+"""What can go wrong, in three families: misuse, run failures and control flow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+
+class NoeticError(Exception):
+    """The base of every error that noetic-otel raises."""
+
+
+class UsageError(NoeticError):
+    """A mistake in the calling code or its input. Retrying cannot help.
+
+    ``code`` is stable, ``message`` names the offending value and ``hint`` says what to do.
+    """
+
+    def __init__(self, code: str, message: str, hint: str) -> None:
+        super().__init__(code, message, hint)
+        self.code = code
+        self.message = message
+        self.hint = hint
+
+    def __str__(self) -> str:
+        return f"{self.code}: {self.message} {self.hint}"
+
+
+class StoreError(UsageError):
+    """The store could not be opened, read or written."""
+
+
+class RunFailure(NoeticError):
+    """A failure that the runtime itself detected. ``kind`` says which; ``details`` has the rest."""
+
+    def __init__(
+        self, kind: str, message: str, *, step_id: str | None = None, **details: Any
+    ) -> None:
+        super().__init__(kind, message)
+        self.kind = kind
+        self.message = message
+        self.step_id = step_id
+        self.details = details
+
+    def __str__(self) -> str:
+        where = f" in step {self.step_id!r}" if self.step_id else ""
+        return f"{self.kind}{where}: {self.message}"
+
+
+class RunPaused(NoeticError):
+    """The run waits for a person. Answer its requests, then run it again under the same id."""
+
+    def __init__(self, run_id: str, request_ids: Sequence[str]) -> None:
+        super().__init__(run_id, tuple(request_ids))
+        self.run_id = run_id
+        self.request_ids = tuple(request_ids)
+
+    def __str__(self) -> str:
+        return (
+            f"Run {self.run_id!r} waits for an answer to {', '.join(self.request_ids)}. "
+            "See `noetic-otel pending`, then run it again."
+        )
+
+
+class Halt(BaseException):
+    """Unwinds the steps of an attempt that must stop. It never leaves ``Runtime.run``.
+
+    It is no ``Exception``, so ordinary handlers let it pass, and the attempt remembers that it
+    has stopped, so a handler that does catch it gains nothing.
+    """
+
+
+def missing_extra(extra: str, feature: str) -> UsageError:
+    return UsageError(
+        "MISSING_EXTRA",
+        f"{feature} needs the {extra!r} extra.",
+        f"Install it with: pip install 'noetic-otel[{extra}]'",
+    )

@@ -1,0 +1,1 @@
+"""The storage protocol and its back ends."""
