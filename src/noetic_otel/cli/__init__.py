@@ -1,1 +1,23 @@
-"""."""
+"""The ``noetic-otel`` command."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+__all__ = ["main"]
+
+GROUPS = ("Start here", "Read traces", "Ask questions", "Operate runs", "Set up")
+
+# Name: (group, "module:attribute" in this package). The attribute is a function or a Typer app.
+# Only the module of the command that was asked for is imported, but `--help` imports them all.
+COMMANDS: dict[str, tuple[str, str]] = {
+    # end of commands
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command line, and exit with its status."""
+    from noetic_otel.cli.app import run
+
+    run(sys.argv[1:] if arguments is None else list(arguments), COMMANDS, GROUPS)
