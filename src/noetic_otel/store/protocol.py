@@ -6,7 +6,7 @@ A back end translates its driver's errors to ``StoreError``.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import Literal, Protocol
 
 from noetic_otel.conventions.span import Span
 from noetic_otel.store.records import (
@@ -20,6 +20,8 @@ from noetic_otel.store.records import (
     RunStatus,
     Snapshot,
 )
+
+Durability = Literal["process", "full"]
 
 
 class Writer(Protocol):
@@ -60,6 +62,17 @@ class Store(Protocol):
 
     def acquire(self, run_id: str) -> Writer:
         """Raise ``RUN_IN_USE``, naming the holder, if a live one has the run."""
+
+    def claim(self, names: Sequence[str], skip: Sequence[str] = ()) -> Run | None:
+        """Reserve the oldest run that a worker should take up, among those with these root names.
+
+        That is one with no live writer that is queued, abandoned or interrupted, or paused with an
+        answer, expiry, message or cancellation that no attempt has seen. ``skip`` lists run ids to
+        pass over. This store's next ``acquire`` of the run gets it, and nobody else's does.
+        """
+
+    def unclaim(self, run_id: str) -> None:
+        """Give up a reservation that no ``acquire`` has used. This never raises."""
 
     def abandoned(self) -> list[str]:
         """The runs whose status is ``running`` though no live writer has them."""

@@ -1,0 +1,89 @@
+"""What the SQL that SQLite and PostgreSQL share needs from each. Parameters are written ``?``."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
+
+from noetic_otel.errors import RunFailure, StoreError
+
+Statement = tuple[str, Sequence[Any]]
+
+
+class Query(Protocol):
+    def __call__(self, sql: str, parameters: Sequence[Any] = (), /) -> list[Any]:
+        """Run one statement of a transaction, and give its rows."""
+
+
+class Lease(NamedTuple):
+    """The right to write a run. Each new writer raises the run's token, which ends the last."""
+
+    run_id: str
+    key: int
+    token: int
+    pid: int
+    """A forked child inherits the object, and not the right."""
+
+
+class Presence(Protocol):
+    """Tells which open stores still have a process behind them."""
+
+    def me(self) -> str:
+        """This store's id, which is live from now until it closes. Call it outside transactions."""
+
+    def lives(self, holder: str, query: Query) -> bool: ...
+
+
+class Database(Protocol):
+    location: str
+    remote: bool
+    digest_key: bytes
+    presence: Presence
+    lock_rows: str
+    """What a ``SELECT`` ends with so that its rows stay as they are until the transaction ends."""
+    lock_free_rows: str
+    """The same, passing over rows that another transaction has locked."""
+
+    def read(self) -> AbstractContextManager[Query]:
+        """A transaction that sees one instant."""
+
+    def write(self, *, sync: bool = False) -> AbstractContextManager[Query]: ...
+
+    def apply(self, lease: Lease, number: int, statements: list[Statement], sync: bool) -> None:
+        """Run the lease's ``number``-th commit, from 1, as ``Writer.commit`` promises."""
+
+    def lock_name(self, query: Query, name: str) -> None:
+        """Wait until no other write transaction has locked this name."""
+
+    def size(self) -> int:
+        """The bytes that the store takes."""
+
+    def compact(self) -> None:
+        """Give the space of deleted rows back."""
+
+    def close(self) -> None: ...
+
+
+def lease_lost(lease: Lease, why: str = "another writer has taken it over") -> RunFailure:
+    return RunFailure("lease_lost", f"Run {lease.run_id!r} can no longer be written here: {why}.")
+
+
+def log_conflict() -> StoreError:
+    return StoreError(
+        "LOG_CONFLICT",
+        "Another writer has already appended a line with this number to the log.",
+        "Read the log again, and let only one run at a time write to it.",
+    )
+
+
+def store_closed(location: str) -> StoreError:
+    return StoreError("STORE_CLOSED", f"The store {location} is closed.", "Open it again.")
+
+
+def store_not_found(location: str) -> StoreError:
+    return StoreError(
+        "STORE_NOT_FOUND",
+        f"There is no store at {location}.",
+        "Name one with --store or NOETIC_STORE, or make one with `noetic-otel demo`.",
+    )

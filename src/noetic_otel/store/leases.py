@@ -1,0 +1,154 @@
+"""One writer per run. A run's row names its holder, and the database's presence says if it lives."""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from noetic_otel.errors import StoreError
+from noetic_otel.store import span_rows
+from noetic_otel.store.database import Database, Lease, Query
+from noetic_otel.store.records import Run
+from noetic_otel.store.rows import log, read_run
+from noetic_otel.store.schema import UNFINISHED
+from noetic_otel.store.writer import SqlWriter
+
+_RUNNABLE = """(status <> 'paused' OR nudges > heeded OR EXISTS (
+    SELECT 1 FROM noetic_requests AS request
+    WHERE request.run_id = noetic_runs.run_id AND decision IS NULL
+    AND expires_at > noetic_runs.heeded_at AND expires_at <= ?))"""
+
+
+class Leases:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._claimed: dict[str, SqlWriter] = {}
+        self._unreleased: set[Lease] = set()
+        """Given up while the database could not be told."""
+
+    def acquire(self, run_id: str) -> SqlWriter:
+        if (claimed := self._claimed.pop(run_id, None)) is not None:
+            return claimed
+        me = self._database.presence.me()
+        self.finish_releases()
+        with self._database.write() as query:
+            key = self.lock_idle(query, run_id)
+            if key is None:
+                raise StoreError(
+                    "RUN_NOT_FOUND",
+                    f"The store {self._database.location} has no run {run_id!r}.",
+                    "See `noetic-otel runs`.",
+                )
+            return self._take(query, key, me)
+
+    def lock_idle(self, query: Query, run_id: str) -> int | None:
+        """Lock the run's row and give its key, or raise if a live writer has it."""
+        rows = query(
+            "SELECT id, holder, holder_name FROM noetic_runs WHERE run_id = ?"
+            + self._database.lock_rows,
+            (run_id,),
+        )
+        if not rows:
+            return None
+        key, holder, holder_name = rows[0]
+        if holder is not None and self._database.presence.lives(holder, query):
+            raise StoreError(
+                "RUN_IN_USE",
+                f"Run {run_id!r} is in use by {holder_name}.",
+                "Wait for it to end, or stop it with `noetic-otel cancel`.",
+            )
+        return int(key)
+
+    def abandoned(self) -> list[str]:
+        self.finish_releases()
+        with self._database.read() as query:
+            rows = query(
+                f"SELECT run_id, holder FROM noetic_runs WHERE {UNFINISHED}"
+                " AND status = 'running' ORDER BY id"
+            )
+            live = self.live(query, [holder for _, holder in rows])
+        return [run_id for run_id, holder in rows if holder not in live]
+
+    def live(self, query: Query, holders: Sequence[str | None]) -> set[str]:
+        lives = self._database.presence.lives
+        return {holder for holder in set(holders) if holder is not None and lives(holder, query)}
+
+    def claim(self, names: Sequence[str], skip: Sequence[str] = ()) -> Run | None:
+        if not names:
+            return None
+        me = self._database.presence.me()
+        self.finish_releases()
+        # An idle worker only reads, so its polling never queues for the write lock.
+        with self._database.read() as query:
+            holders = [
+                holder
+                for (holder,) in query(
+                    f"SELECT DISTINCT holder FROM noetic_runs WHERE {UNFINISHED}"
+                    " AND holder IS NOT NULL"
+                )
+            ]
+            dead = sorted(set(holders) - self.live(query, holders))
+            sql = (
+                f"SELECT id, holder FROM noetic_runs WHERE {UNFINISHED} AND {_RUNNABLE}"
+                f" AND {_among('name', names)} AND NOT {_among('run_id', skip)}"
+                f" AND (holder IS NULL OR {_among('holder', dead)}) ORDER BY id LIMIT 1"
+            )
+            parameters = (time.time(), *names, *skip, *dead)
+            if not query(sql, parameters):
+                return None
+        with self._database.write() as query:
+            rows = query(sql + self._database.lock_free_rows, parameters)
+            if not rows or self.live(query, [rows[0][1]]):
+                return None
+            key = rows[0][0]
+            if read_run(*query("SELECT crc, data FROM noetic_runs WHERE id = ?", (key,))[0]):
+                writer = self._take(query, key, me)
+            else:
+                log.warning("A run's row is damaged, so no worker will take it (row %d).", key)
+                query("UPDATE noetic_runs SET status = 'parked' WHERE id = ?", (key,))
+                return None
+        self._claimed[writer.run.run_id] = writer
+        return writer.run
+
+    def unclaim(self, run_id: str) -> None:
+        if (claimed := self._claimed.pop(run_id, None)) is not None:
+            claimed.release()
+
+    def finish_releases(self) -> None:
+        for lease in list(self._unreleased):
+            self._release(lease)
+
+    def _take(self, query: Query, key: int, me: str) -> SqlWriter:
+        run_id, token, nudges, crc, data = query(
+            "SELECT run_id, token + 1, nudges, crc, data FROM noetic_runs WHERE id = ?", (key,)
+        )[0]
+        run = read_run.require(crc, data, f"run {run_id!r}")
+        query(
+            "UPDATE noetic_runs SET holder = ?, holder_name = ?, token = ?, commits = 0"
+            " WHERE id = ?",
+            (me, f"process {os.getpid()} on {socket.gethostname()}", token, key),
+        )
+        lease = Lease(run_id, key, token, os.getpid())
+        count = span_rows.count(query, key)
+        return SqlWriter(self._database, lease, run, count, nudges, self._release)
+
+    def _release(self, lease: Lease) -> None:
+        if lease.pid != os.getpid():
+            self._unreleased.discard(lease)
+            return
+        self._unreleased.add(lease)
+        with suppress(StoreError):
+            with self._database.write() as query:
+                query(
+                    "UPDATE noetic_runs SET holder = NULL, holder_name = NULL, span_count = ?"
+                    " WHERE id = ? AND token = ?",
+                    (span_rows.count(query, lease.key), lease.key, lease.token),
+                )
+            self._unreleased.discard(lease)
+
+
+def _among(column: str, values: Sequence[str]) -> str:
+    return f"({column} IN ({', '.join('?' * len(values))}))" if values else "(1 = 0)"

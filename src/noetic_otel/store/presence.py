@@ -1,0 +1,118 @@
+"""Which of a SQLite file's users are alive.
+
+Each holds a lock on a file of its own beside the store. The kernel drops it when the process dies,
+however it dies, so zombies, reused process ids, clocks and containers' namespaces play no part.
+"""
+
+from __future__ import annotations
+
+import os
+import secrets
+import sys
+import threading
+from contextlib import suppress
+
+from noetic_otel.errors import StoreError
+from noetic_otel.store.database import Query
+
+if sys.platform == "win32":
+    import msvcrt
+
+    def _try_lock(descriptor: int, *, shared: bool) -> bool:
+        try:
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        except PermissionError:
+            return False
+        return True
+else:
+    import fcntl
+
+    def _try_lock(descriptor: int, *, shared: bool) -> bool:
+        try:
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+
+class FilePresence:
+    """With no folder, as for a store in memory, only this store itself is alive."""
+
+    def __init__(self, folder: str | None) -> None:
+        self._folder = folder
+        self._me: str | None = None
+        self._descriptor: int | None = None
+        self._lock = threading.Lock()
+
+    def me(self) -> str:
+        with self._lock:
+            try:
+                while self._me is None:
+                    self._me = self._enter()
+            except OSError as error:
+                raise self._unusable(error) from error
+            return self._me
+
+    def lives(self, holder: str, query: Query | None = None) -> bool:
+        if holder == self._me:
+            return True
+        if self._folder is None or not holder.isalnum():
+            return False
+        path = os.path.join(self._folder, holder)
+        try:
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                # Shared, so that two who ask at once do not take each other for the holder.
+                if not _try_lock(descriptor, shared=True):
+                    return True
+                with suppress(OSError):
+                    os.unlink(path)
+            finally:
+                os.close(descriptor)
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            raise self._unusable(error) from error
+        return False
+
+    def close(self) -> None:
+        me = self._me
+        self.forget()
+        if me is not None and self._folder is not None:
+            with suppress(OSError):
+                os.unlink(os.path.join(self._folder, me))
+                os.rmdir(self._folder)
+
+    def forget(self) -> None:
+        """A forked child calls this, or its copy of the lock would outlive the parent."""
+        descriptor, self._descriptor, self._me = self._descriptor, None, None
+        self._lock = threading.Lock()
+        if descriptor is not None:
+            os.close(descriptor)
+
+    def _enter(self) -> str | None:
+        """Give ``None`` if another process, tidying up, removed the file before it was locked."""
+        me = secrets.token_hex(12)
+        if self._folder is None:
+            return me
+        with suppress(FileExistsError):
+            os.mkdir(self._folder, 0o700)
+        path = os.path.join(self._folder, me)
+        try:
+            for other in os.listdir(self._folder):
+                self.lives(other)
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        except FileNotFoundError:
+            return None
+        if _try_lock(descriptor, shared=False) and os.path.exists(path):
+            self._descriptor = descriptor
+            return me
+        os.close(descriptor)
+        return None
+
+    def _unusable(self, error: OSError) -> StoreError:
+        return StoreError(
+            "STORE_UNAVAILABLE",
+            f"The store's lock folder {self._folder} cannot be used: {error.strerror}.",
+            "Keep the store in a local folder that you own and can write to, with free space.",
+        )

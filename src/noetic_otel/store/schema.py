@@ -1,0 +1,101 @@
+"""The tables, and the migrations that make them.
+
+A step's commits touch four tables that have no index but their integer key. The key's high half is
+the run's own key and its low half counts within the run, so a run's rows lie together and in order.
+"""
+
+from __future__ import annotations
+
+import secrets
+from typing import Final
+
+from noetic_otel.errors import StoreError
+from noetic_otel.store.database import Query
+
+ROW_BITS: Final = 32
+
+MAY_HAVE_UNSENT: Final = "sampled = 1 AND (holder IS NOT NULL OR shipped < span_count)"
+"""``span_count`` is written only when a writer leaves, so a held run may have more."""
+UNFINISHED: Final = "status IN ('queued', 'running', 'interrupted', 'paused')"
+
+_FIRST: Final = (
+    "CREATE TABLE noetic_meta (version BIGINT NOT NULL, digest_key {blob} NOT NULL)",
+    # `nudges` counts answers and messages; `heeded` is that count as the latest attempt found it.
+    """CREATE TABLE noetic_runs (
+        id {serial}, run_id TEXT NOT NULL UNIQUE, name TEXT NOT NULL, status TEXT NOT NULL,
+        updated_at DOUBLE PRECISION NOT NULL, sampled INTEGER NOT NULL,
+        holder TEXT, holder_name TEXT, token BIGINT NOT NULL DEFAULT 0,
+        commits BIGINT NOT NULL DEFAULT 0, span_count BIGINT NOT NULL DEFAULT 0,
+        shipped BIGINT NOT NULL DEFAULT 0, shipper TEXT,
+        nudges BIGINT NOT NULL DEFAULT 0, heeded BIGINT NOT NULL DEFAULT 0,
+        heeded_at DOUBLE PRECISION NOT NULL DEFAULT 0, cancel_reason {blob},
+        crc BIGINT NOT NULL, data {blob} NOT NULL)""",
+    f"CREATE INDEX noetic_runs_unfinished ON noetic_runs (id) WHERE {UNFINISHED}",
+    f"CREATE INDEX noetic_runs_unsent ON noetic_runs (id) WHERE {MAY_HAVE_UNSENT}",
+    """CREATE TABLE noetic_starts (id {key}, path {blob} NOT NULL, guarded INTEGER NOT NULL,
+        crc BIGINT NOT NULL, data {blob} NOT NULL)""",
+    """CREATE TABLE noetic_entries (id {key}, path {blob} NOT NULL,
+        crc BIGINT NOT NULL, data {blob} NOT NULL)""",
+    "CREATE TABLE noetic_spans (id {key}, crc BIGINT NOT NULL, data {blob} NOT NULL)",
+    # Row 0 is the run's tally and row n + 1 its open span n. Every step changes both, and here
+    # they share a page.
+    "CREATE TABLE noetic_progress (id {key}, crc BIGINT NOT NULL, data {blob} NOT NULL)",
+    # A resource has the key of the first span that it applies to.
+    "CREATE TABLE noetic_resources (id {key}, crc BIGINT NOT NULL, data {blob} NOT NULL)",
+    """CREATE TABLE noetic_requests (id {serial}, request_id TEXT NOT NULL UNIQUE,
+        run_id TEXT NOT NULL, created_at DOUBLE PRECISION NOT NULL, expires_at DOUBLE PRECISION,
+        decision {blob}, crc BIGINT NOT NULL, data {blob} NOT NULL)""",
+    "CREATE INDEX noetic_requests_run ON noetic_requests (run_id)",
+    "CREATE INDEX noetic_requests_open ON noetic_requests (created_at) WHERE decision IS NULL",
+    """CREATE TABLE noetic_messages (run_id TEXT NOT NULL, number BIGINT NOT NULL,
+        channel TEXT NOT NULL, value {blob} NOT NULL, PRIMARY KEY (run_id, number))""",
+    """CREATE TABLE noetic_logs (log {blob} NOT NULL, seq BIGINT NOT NULL, data {blob} NOT NULL,
+        PRIMARY KEY (log, seq))""",
+    "CREATE TABLE noetic_values (name {blob} NOT NULL PRIMARY KEY, value {blob} NOT NULL)",
+)
+
+MIGRATIONS: list[tuple[str, ...]] = [_FIRST]
+"""Item n takes a store from version n to n + 1. One that has been released never changes."""
+
+RUN_TABLES: Final = (
+    "noetic_starts",
+    "noetic_entries",
+    "noetic_spans",
+    "noetic_progress",
+    "noetic_resources",
+)
+
+
+def key_range(run_key: int) -> tuple[int, int]:
+    """The first and last key of a run's rows in ``RUN_TABLES``."""
+    return run_key << ROW_BITS, ((run_key + 1) << ROW_BITS) - 1
+
+
+def stored_version(query: Query, location: str) -> tuple[int, bytes]:
+    """The version and digest key of a store that this release can read."""
+    rows = query("SELECT version, digest_key FROM noetic_meta")
+    if len(rows) != 1 or not isinstance(rows[0][0], int):
+        raise StoreError(
+            "STORE_CORRUPT",
+            f"The store {location} has lost its format version.",
+            "Restore it from a backup, or use another store.",
+        )
+    version, digest_key = rows[0]
+    if version > len(MIGRATIONS):
+        raise StoreError(
+            "STORE_SCHEMA_MISMATCH",
+            f"The store {location} has format {version}, and this release reads up to"
+            f" {len(MIGRATIONS)}.",
+            "Upgrade noetic-otel, or use another store.",
+        )
+    return version, digest_key
+
+
+def migrate(query: Query, version: int, types: dict[str, str]) -> None:
+    """Bring a store up from ``version``, in a transaction that shuts other migrations out."""
+    for migration in MIGRATIONS[version:]:
+        for statement in migration:
+            query(statement.format_map(types))
+    if version == 0:
+        query("INSERT INTO noetic_meta VALUES (0, ?)", (secrets.token_bytes(32),))
+    query("UPDATE noetic_meta SET version = ?", (len(MIGRATIONS),))

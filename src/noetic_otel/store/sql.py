@@ -1,0 +1,234 @@
+"""The storage protocol in the SQL that SQLite and PostgreSQL share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from noetic_otel.conventions.span import Span
+from noetic_otel.store import rows, span_rows
+from noetic_otel.store.database import Database, Query
+from noetic_otel.store.leases import Leases
+from noetic_otel.store.records import (
+    Decision,
+    LogLine,
+    Message,
+    Request,
+    Run,
+    RunStatus,
+    Snapshot,
+    Tally,
+)
+from noetic_otel.store.schema import RUN_TABLES, key_range
+from noetic_otel.store.writer import append_line, put_value
+
+_REQUESTS = "SELECT request_id, decision, crc, data FROM noetic_requests"
+_NUDGE = "UPDATE noetic_runs SET nudges = nudges + 1 WHERE run_id = ?"
+
+
+class SqlStore:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self.location = database.location
+        self.digest_key = database.digest_key
+        self.remote = database.remote
+        self.leases = leases = Leases(database)
+        self.acquire = leases.acquire
+        self.claim = leases.claim
+        self.unclaim = leases.unclaim
+        self.abandoned = leases.abandoned
+
+    def create_run(self, run: Run) -> Run:
+        with self.database.write() as query:
+            if (stored := _get_run(query, run.run_id)) is not None:
+                return stored
+            columns = (run.run_id, run.name, run.status, run.updated_at, int(run.sampled))
+            query(
+                "INSERT INTO noetic_runs (run_id, name, status, updated_at, sampled, crc, data)"
+                " VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (run_id) DO NOTHING",
+                (*columns, *rows.pack_text(run)),
+            )
+            return _get_run(query, run.run_id) or run
+
+    def get_run(self, run_id: str) -> Run | None:
+        with self.database.read() as query:
+            return _get_run(query, run_id)
+
+    def list_runs(self, statuses: Sequence[RunStatus] = ()) -> list[Run]:
+        where = f"WHERE status IN ({', '.join('?' * len(statuses))})" if statuses else ""
+        runs = []
+        for run_id, crc, data in self._select(
+            f"SELECT run_id, crc, data FROM noetic_runs {where} ORDER BY id", *statuses
+        ):
+            if (run := rows.read_run(crc, data)) is not None:
+                runs.append(run)
+            else:
+                rows.log.warning("The stored run %r is damaged and was left out.", run_id)
+        return runs
+
+    def snapshot(self, run_id: str) -> Snapshot:
+        snapshot = Snapshot([], [], Tally(), [], [], [])
+        with self.database.read() as query:
+            key = run_key(query, run_id)
+            if key is None:
+                return snapshot
+            keys = key_range(key)
+            within = "WHERE id BETWEEN ? AND ? ORDER BY id"
+            starts = query(f"SELECT path, guarded, crc, data FROM noetic_starts {within}", keys)
+            entries = query(f"SELECT id, path, crc, data FROM noetic_entries {within}", keys)
+            tally = query("SELECT crc, data FROM noetic_progress WHERE id = ?", keys[:1])
+            requests = query(f"{_REQUESTS} WHERE run_id = ? ORDER BY id", (run_id,))
+        for path, guarded, crc, data in starts:
+            if (start := rows.read_start(crc, data)) is not None:
+                snapshot.starts.append(start)
+            else:
+                snapshot.corrupt_starts.append((rows.name_text(path), bool(guarded)))
+        for key, path, crc, data in entries:
+            entry = rows.read_entry(crc, data)
+            if entry is not None and entry.seq == key - keys[0]:
+                snapshot.entries.append(entry)
+            else:
+                snapshot.corrupt_entries.append((key - keys[0], rows.name_text(path)))
+        for crc, data in tally:
+            snapshot.tally = rows.read_tally.require(crc, data, f"tally of run {run_id!r}")
+        snapshot.requests = [rows.read_request(*row) for row in requests]
+        return snapshot
+
+    def spans(self, run_id: str) -> Iterator[Span]:
+        with self.database.read() as query:
+            key = run_key(query, run_id)
+        if key is not None:
+            for _, span in span_rows.scan(self.database, key):
+                yield span
+
+    def open_spans(self, run_id: str) -> list[Span]:
+        with self.database.read() as query:
+            key = run_key(query, run_id)
+            return [] if key is None else span_rows.open_spans(query, key)
+
+    def pending(self, run_id: str | None = None) -> list[Request]:
+        only, parameters = ("", ()) if run_id is None else ("AND run_id = ?", (run_id,))
+        sql = f"{_REQUESTS} WHERE decision IS NULL {only} ORDER BY created_at, id"
+        return [rows.read_request(*row) for row in self._select(sql, *parameters)]
+
+    def get_request(self, request_id: str) -> Request | None:
+        found = self._select(f"{_REQUESTS} WHERE request_id = ?", request_id)
+        return rows.read_request(*found[0]) if found else None
+
+    def decide(self, request_id: str, decision: Decision) -> bool:
+        undecided = "WHERE request_id = ? AND decision IS NULL"
+        with self.database.write(sync=True) as query:
+            found = query(f"SELECT run_id FROM noetic_requests {undecided}", (request_id,))
+            if not found:
+                return False
+            # The run's row is locked before the request's, as in a commit.
+            query(f"SELECT 1 FROM noetic_runs WHERE run_id = ?{self.database.lock_rows}", found[0])
+            lock = f"SELECT 1 FROM noetic_requests {undecided}{self.database.lock_rows}"
+            if not query(lock, (request_id,)):
+                return False
+            answer = rows.pack_decision(decision)
+            query(f"UPDATE noetic_requests SET decision = ? {undecided}", (answer, request_id))
+            query(_NUDGE, found[0])
+        return True
+
+    def send(self, run_id: str, channel: str, value: bytes) -> Message:
+        with self.database.write() as query:
+            self.database.lock_name(query, run_id)
+            query(_NUDGE, (run_id,))
+            (number,) = query(
+                "SELECT COALESCE(MAX(number), 0) + 1 FROM noetic_messages WHERE run_id = ?",
+                (run_id,),
+            )[0]
+            query(
+                "INSERT INTO noetic_messages VALUES (?, ?, ?, ?)", (run_id, number, channel, value)
+            )
+        return Message(number, channel, value)
+
+    def messages(self, run_id: str, after: int = 0) -> list[Message]:
+        sql = (
+            "SELECT number, channel, value FROM noetic_messages WHERE run_id = ? AND number > ?"
+            " ORDER BY number"
+        )
+        return [Message(*row) for row in self._select(sql, run_id, after)]
+
+    def request_cancel(self, run_id: str, reason: str | None) -> None:
+        with self.database.write() as query:
+            if reason is None:
+                query("UPDATE noetic_runs SET cancel_reason = NULL WHERE run_id = ?", (run_id,))
+            else:
+                query(
+                    "UPDATE noetic_runs SET cancel_reason = ?, nudges = nudges + 1"
+                    " WHERE run_id = ? AND cancel_reason IS NULL",
+                    (rows.name_bytes(reason), run_id),
+                )
+
+    def cancel_reason(self, run_id: str) -> str | None:
+        found = self._select("SELECT cancel_reason FROM noetic_runs WHERE run_id = ?", run_id)
+        return rows.name_text(found[0][0]) if found and found[0][0] is not None else None
+
+    def read_log(self, log: str, since: int = 0) -> list[LogLine]:
+        sql = "SELECT seq, data FROM noetic_logs WHERE log = ? AND seq >= ? ORDER BY seq"
+        return [LogLine(log, *row) for row in self._select(sql, rows.name_bytes(log), since)]
+
+    def append_log(self, lines: Sequence[LogLine]) -> None:
+        with self.database.write() as query:
+            for line in lines:
+                query(*append_line(line))
+
+    def get_value(self, name: str) -> bytes | None:
+        sql = "SELECT value FROM noetic_values WHERE name = ?"
+        found = self._select(sql, rows.name_bytes(name))
+        return found[0][0] if found else None
+
+    def put_value(self, name: str, value: bytes | None) -> None:
+        with self.database.write() as query:
+            query(*put_value(name, value))
+
+    def delete_run(self, run_id: str) -> None:
+        self.leases.finish_releases()
+        with self.database.write() as query:
+            delete_rows(query, run_id, self.leases.lock_idle(query, run_id))
+
+    def close(self) -> None:
+        self.leases.finish_releases()
+        self.database.close()
+
+    def _select(self, sql: str, *parameters: object) -> list[Any]:
+        with self.database.read() as query:
+            return query(sql, parameters)
+
+
+def run_key(query: Query, run_id: str) -> int | None:
+    found = query("SELECT id FROM noetic_runs WHERE run_id = ?", (run_id,))
+    return found[0][0] if found else None
+
+
+def delete_rows(query: Query, run_id: str, key: int | None) -> None:
+    if key is not None:
+        for table in RUN_TABLES:
+            query(f"DELETE FROM {table} WHERE id BETWEEN ? AND ?", key_range(key))
+    for table in ("noetic_runs", "noetic_requests", "noetic_messages"):
+        query(f"DELETE FROM {table} WHERE run_id = ?", (run_id,))
+    for log in own_logs(query, run_id):
+        query("DELETE FROM noetic_logs WHERE log = ?", (log,))
+
+
+def own_logs(query: Query, run_id: str) -> list[bytes]:
+    """The logs named ``run:{run_id}:…``, less those of a run whose id goes on from this one's."""
+    prefix = rows.name_bytes(f"run:{run_id}:")
+    logs = []
+    for (log,) in query(
+        "SELECT DISTINCT log FROM noetic_logs WHERE log >= ? AND log < ?",
+        (prefix, prefix[:-1] + b";"),
+    ):
+        parts = rows.name_text(log[len(prefix) :]).split(":")
+        longer = (":".join([run_id, *parts[:count]]) for count in range(1, len(parts)))
+        if all(run_key(query, other) is None for other in longer):
+            logs.append(log)
+    return logs
+
+
+def _get_run(query: Query, run_id: str) -> Run | None:
+    for crc, data in query("SELECT crc, data FROM noetic_runs WHERE run_id = ?", (run_id,)):
+        return rows.read_run.require(crc, data, f"run {run_id!r}")
+    return None

@@ -1,0 +1,321 @@
+"""The SQLite back end, for a file or for memory: one connection, shared under a lock."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+from typing import Any, Final
+
+from noetic_otel.errors import StoreError
+from noetic_otel.store import schema
+from noetic_otel.store.database import (
+    Lease,
+    Presence,
+    Query,
+    Statement,
+    lease_lost,
+    log_conflict,
+    store_closed,
+    store_not_found,
+)
+from noetic_otel.store.presence import FilePresence
+from noetic_otel.store.protocol import Durability
+from noetic_otel.store.rows import unencodable
+
+MEMORY: Final = ":memory:"
+APPLICATION_ID: Final = int.from_bytes(b"Noet")
+LOCK_WAIT_SECONDS = 20.0
+
+_TYPES = {
+    "blob": "BLOB",
+    "key": "INTEGER PRIMARY KEY",
+    "serial": "INTEGER PRIMARY KEY AUTOINCREMENT",
+}
+_DRIVER_ERRORS = (sqlite3.Error, UnicodeError, OverflowError)
+_SMALLEST_DATABASE = 512
+
+
+class SqliteDatabase:
+    remote = False
+    lock_rows = lock_free_rows = ""
+
+    def __init__(self, location: str, durability: Durability, create: bool) -> None:
+        self.location = location
+        self._path = None if location == MEMORY else os.path.realpath(os.path.expanduser(location))
+        self._files = FilePresence(self._path and f"{self._path}-live")
+        self.presence: Presence = self._files
+        self._full = durability == "full"
+        self._lock = threading.RLock()
+        self._connection: sqlite3.Connection | None = None
+        self._closed = False
+        with _registry_lock:
+            if self._path is not None:
+                self._prepare_file(self._path, create)
+            _databases.add(self)
+        try:
+            self.digest_key = self._prepare_tables(create or self._path is None)
+        except BaseException:
+            self.close()
+            raise
+
+    def read(self) -> AbstractContextManager[Query]:
+        return self._transaction("BEGIN", False)
+
+    def write(self, *, sync: bool = False) -> AbstractContextManager[Query]:
+        return self._transaction("BEGIN IMMEDIATE", sync)
+
+    def apply(self, lease: Lease, number: int, statements: list[Statement], sync: bool) -> None:
+        # This is `write` by hand: its generators and closure would add a tenth to a commit.
+        with self._lock:
+            try:
+                execute = (self._connection or self._connect()).execute
+                try:
+                    if sync:
+                        execute("PRAGMA synchronous = FULL")
+                    execute("BEGIN IMMEDIATE")
+                    token = execute("SELECT token FROM noetic_runs WHERE id = ?", (lease.key,))
+                    if token.fetchone() != (lease.token,):
+                        raise lease_lost(lease)
+                    for sql, parameters in statements:
+                        execute(sql, parameters)
+                    execute("COMMIT")
+                finally:
+                    self._settle(sync)
+            except _DRIVER_ERRORS as error:
+                raise self._translate(error) from error
+
+    def lock_name(self, query: Query, name: str) -> None:
+        """A write transaction already has the whole file."""
+
+    def size(self) -> int:
+        with self.read() as query:
+            return int(query("PRAGMA page_count")[0][0] * query("PRAGMA page_size")[0][0])
+
+    def compact(self) -> None:
+        # In slices, so that running steps get their turn at the write lock.
+        free = None
+        while free != 0:
+            with self._connected() as connection:
+                connection.executescript("PRAGMA incremental_vacuum(2000)")
+                before, free = free, connection.execute("PRAGMA freelist_count").fetchone()[0]
+            if before is not None and free >= before:
+                break
+        with self._connected() as connection:
+            connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._disconnect()
+            self._files.close()
+
+    @contextmanager
+    def _connected(self) -> Iterator[sqlite3.Connection]:
+        with self._lock:
+            try:
+                yield self._connection or self._connect()
+            except _DRIVER_ERRORS as error:
+                raise self._translate(error) from error
+
+    @contextmanager
+    def _transaction(self, begin: str, sync: bool) -> Iterator[Query]:
+        with self._connected() as connection:
+
+            def query(sql: str, parameters: Sequence[Any] = (), /) -> list[Any]:
+                return connection.execute(sql, parameters).fetchall()
+
+            try:
+                if sync:
+                    query("PRAGMA synchronous = FULL")
+                query(begin)
+                yield query
+                query("COMMIT")
+            finally:
+                self._settle(sync)
+
+    def _settle(self, sync: bool) -> None:
+        """Undo a transaction that did not commit, and return to the store's own durability."""
+        assert self._connection is not None
+        if self._connection.in_transaction:
+            self._connection.rollback()
+        if sync and not self._full:
+            self._connection.execute("PRAGMA synchronous = NORMAL")
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._closed:
+            raise store_closed(self.location)
+        connection = sqlite3.connect(
+            self._uri(), LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False, uri=True
+        )
+        try:
+            connection.execute(f"PRAGMA synchronous = {'FULL' if self._full else 'NORMAL'}")
+            # Some builds zero each freed page, which would be one more write in most commits.
+            connection.execute("PRAGMA secure_delete = FAST")
+            connection.execute("PRAGMA wal_autocheckpoint = 4000")
+            connection.execute(f"PRAGMA journal_size_limit = {32 << 20}")
+        except BaseException:
+            connection.close()
+            raise
+        self._connection = connection
+        return connection
+
+    def _disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            with suppress(sqlite3.Error):
+                connection.close()
+
+    def _uri(self) -> str:
+        if self._path is None:
+            return MEMORY
+        uri = Path(self._path).as_uri()
+        if os.access(os.path.dirname(self._path), os.W_OK) or os.path.exists(f"{self._path}-wal"):
+            return f"{uri}?mode=rw"
+        # A reader needs a write-ahead log beside the file, and here none can be made.
+        return f"{uri}?mode=ro&immutable=1"
+
+    def _prepare_file(self, path: str, create: bool) -> None:
+        try:
+            if create and not os.path.exists(path):
+                os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+                os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+            size = os.path.getsize(path)
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) and not create:
+                raise store_not_found(self.location) from None
+            raise StoreError(
+                "STORE_UNAVAILABLE",
+                f"The store {self.location} cannot be opened: {error.strerror}.",
+                "Choose a path in a folder that you can write to.",
+            ) from error
+        # SQLite would take a file of one byte for an empty database, and overwrite it.
+        if not os.path.isfile(path) or 0 < size < _SMALLEST_DATABASE:
+            raise self._not_a_store("a folder" if os.path.isdir(path) else "no SQLite database")
+
+    def _prepare_tables(self, create: bool) -> bytes:
+        with self.read() as query:
+            version, digest_key = self._version(query)
+        if version == 0:
+            if not create:
+                raise store_not_found(self.location)
+            if self._path is not None:
+                with suppress(OSError):
+                    os.chmod(self._path, 0o600)
+            self._configure("PRAGMA auto_vacuum = INCREMENTAL")
+        if version < len(schema.MIGRATIONS):
+            self._configure("PRAGMA journal_mode = WAL")
+            with self.write(sync=True) as query:
+                # Another process may have got here first.
+                schema.migrate(query, self._version(query)[0], _TYPES)
+                query(f"PRAGMA application_id = {APPLICATION_ID}")
+                digest_key = self._version(query)[1]
+        elif self._path is not None and os.access(self._path, os.W_OK):
+            # A backup made with VACUUM INTO comes without the setting.
+            self._configure("PRAGMA journal_mode = WAL")
+        return digest_key
+
+    def _version(self, query: Query) -> tuple[int, bytes]:
+        (application,) = query("PRAGMA application_id")[0]
+        if application == APPLICATION_ID:
+            return schema.stored_version(query, self.location)
+        if application or query("SELECT 1 FROM sqlite_master LIMIT 1"):
+            raise self._not_a_store("another program's database")
+        return 0, b""
+
+    def _configure(self, pragma: str) -> None:
+        """SQLite does not wait for the lock that these need, so the waiting is done here."""
+        deadline = time.monotonic() + LOCK_WAIT_SECONDS
+        while True:
+            try:
+                with self._connected() as connection:
+                    connection.execute(pragma).fetchall()
+                return
+            except StoreError as error:
+                if error.code != "STORE_LOCKED" or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.01)
+
+    def _not_a_store(self, what: str) -> StoreError:
+        return StoreError(
+            "NOT_A_STORE",
+            f"{self.location} is {what}, not a noetic-otel store. It was left as it is.",
+            "Name a store's file, or a new path. To read a trace file, use --from.",
+        )
+
+    def _translate(self, error: Exception) -> StoreError:
+        if not isinstance(error, sqlite3.Error):
+            return unencodable(error)
+        if isinstance(error, sqlite3.IntegrityError) and "noetic_logs" in str(error):
+            return log_conflict()
+        number = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if number == sqlite3.SQLITE_NOTADB:
+            return self._not_a_store("no SQLite database")
+        code, state, hint = _FAULTS.get(number, _OTHER_FAULT)
+        return StoreError(code, f"The store {self.location} {state} ({error}).", hint)
+
+
+_FAULTS = {
+    sqlite3.SQLITE_BUSY: (
+        "STORE_LOCKED",
+        "stayed locked by another process",
+        "End the transaction or the stopped process that holds it, and try again.",
+    ),
+    sqlite3.SQLITE_READONLY: (
+        "STORE_READ_ONLY",
+        "is read-only",
+        "Make the file and its folder writable, or use another store.",
+    ),
+    sqlite3.SQLITE_FULL: (
+        "STORE_FULL",
+        "has no room to grow",
+        "Free some disk space; `noetic-otel prune` removes old runs.",
+    ),
+    sqlite3.SQLITE_CORRUPT: (
+        "STORE_CORRUPT",
+        "is damaged",
+        "Restore it from a backup, or salvage it with the `.recover` command of sqlite3.",
+    ),
+}
+_OTHER_FAULT = (
+    "STORE_UNAVAILABLE",
+    "cannot be used",
+    "Check the disk's free space, and your rights to the file and its folder.",
+)
+
+_databases: weakref.WeakSet[SqliteDatabase] = weakref.WeakSet()
+_registry_lock = threading.RLock()
+_forking: list[SqliteDatabase] = []
+
+
+def _before_fork() -> None:
+    # A child that inherits a connection believes it holds the file's locks, and can corrupt it.
+    # So none is open across a fork, and both sides connect again when they need to.
+    _registry_lock.acquire()
+    for database in _databases:
+        database._lock.acquire()
+        _forking.append(database)
+        if database._path is not None:
+            database._disconnect()
+
+
+def _after_fork(in_child: bool) -> None:
+    while _forking:
+        database = _forking.pop()
+        if in_child:
+            database._files.forget()
+        database._lock.release()
+    _registry_lock.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=lambda: _after_fork(in_child=False),
+        after_in_child=lambda: _after_fork(in_child=True),
+    )
