@@ -12,6 +12,7 @@ GROUPS = ("Start here", "Read traces", "Ask questions", "Operate runs", "Set up"
 # Name: (group, "module:attribute" in this package). The attribute is a function or a Typer app.
 # Only the module of the command that was asked for is imported, but `--help` imports them all.
 COMMANDS: dict[str, tuple[str, str]] = {
+    "stack": ("Set up", "stack:stack"),
     # end of commands
 }
 

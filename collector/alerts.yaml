@@ -1,0 +1,161 @@
+# Generated from dashboards/alerts.py by `make dashboards`.
+groups:
+- name: noetic-otel
+  rules:
+  - alert: NoeticExposedEviction
+    expr: sum by (service_name, gen_ai_workflow_name) (max_over_time(noetic_ledger_exposed_evictions_total[15m])
+      - last_over_time(noetic_ledger_exposed_evictions_total[1h] offset 15m) or max_over_time(noetic_ledger_exposed_evictions_total[15m]))
+      > 0
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.gen_ai_workflow_name }} evicted entries that a resume would need: {{ $value
+        }}'
+      runbook: docs/alerts.md#noeticexposedeviction
+  - alert: NoeticOversizeDrop
+    expr: sum by (service_name, gen_ai_workflow_name, noetic_node_id) (max_over_time(noetic_ledger_drops_total{noetic_drop_reason=~"oversize"}[15m])
+      - last_over_time(noetic_ledger_drops_total{noetic_drop_reason=~"oversize"}[1h] offset 15m) or max_over_time(noetic_ledger_drops_total{noetic_drop_reason=~"oversize"}[15m]))
+      > 0
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.gen_ai_workflow_name }}/{{ $labels.noetic_node_id }} left no entry: it is over
+        max_entry_bytes'
+      runbook: docs/alerts.md#noeticoversizedrop
+  - alert: NoeticUnserialisableDrop
+    expr: sum by (service_name, gen_ai_workflow_name, noetic_node_id) (max_over_time(noetic_ledger_drops_total{noetic_drop_reason=~"unserialisable"}[15m])
+      - last_over_time(noetic_ledger_drops_total{noetic_drop_reason=~"unserialisable"}[1h] offset 15m)
+      or max_over_time(noetic_ledger_drops_total{noetic_drop_reason=~"unserialisable"}[15m])) > 0
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.gen_ai_workflow_name }}/{{ $labels.noetic_node_id }} left no entry: an argument
+        or its result has no encoding'
+      runbook: docs/alerts.md#noeticunserialisabledrop
+  - alert: NoeticLedgerWriteFailed
+    expr: sum by (service_name, gen_ai_workflow_name) (max_over_time(noetic_ledger_drops_total{noetic_drop_reason=~"write_failed"}[15m])
+      - last_over_time(noetic_ledger_drops_total{noetic_drop_reason=~"write_failed"}[1h] offset 15m) or
+      max_over_time(noetic_ledger_drops_total{noetic_drop_reason=~"write_failed"}[15m])) > 0
+    labels:
+      severity: critical
+    annotations:
+      summary: 'The store refused entries of {{ $labels.gen_ai_workflow_name }}: {{ $value }}'
+      runbook: docs/alerts.md#noeticledgerwritefailed
+  - alert: NoeticCorruptEntry
+    expr: sum by (service_name, gen_ai_workflow_name) (max_over_time(noetic_ledger_drops_total{noetic_drop_reason=~"corrupt"}[15m])
+      - last_over_time(noetic_ledger_drops_total{noetic_drop_reason=~"corrupt"}[1h] offset 15m) or max_over_time(noetic_ledger_drops_total{noetic_drop_reason=~"corrupt"}[15m]))
+      > 0
+    labels:
+      severity: warning
+    annotations:
+      summary: 'Entries of {{ $labels.gen_ai_workflow_name }} could not be read back: {{ $value }}'
+      runbook: docs/alerts.md#noeticcorruptentry
+  - alert: NoeticWorkRanAgain
+    expr: sum by (service_name, gen_ai_workflow_name, noetic_node_id, noetic_rerun_cause) (max_over_time(noetic_reruns_total{noetic_rerun_cause=~"evicted|oversize|unserialisable|write_failed|corrupt|diverged"}[15m])
+      - last_over_time(noetic_reruns_total{noetic_rerun_cause=~"evicted|oversize|unserialisable|write_failed|corrupt|diverged"}[1h]
+      offset 15m) or max_over_time(noetic_reruns_total{noetic_rerun_cause=~"evicted|oversize|unserialisable|write_failed|corrupt|diverged"}[15m]))
+      > 0
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.gen_ai_workflow_name }}/{{ $labels.noetic_node_id }} had finished and ran again:
+        {{ $labels.noetic_rerun_cause }}'
+      runbook: docs/alerts.md#noeticworkranagain
+  - alert: NoeticAttemptInterrupted
+    expr: sum by (service_name, gen_ai_workflow_name) (max_over_time(noetic_attempt_duration_seconds_count{noetic_outcome=~"interrupted"}[15m])
+      - last_over_time(noetic_attempt_duration_seconds_count{noetic_outcome=~"interrupted"}[1h] offset
+      15m) or max_over_time(noetic_attempt_duration_seconds_count{noetic_outcome=~"interrupted"}[15m]))
+      > 0
+    labels:
+      severity: warning
+    annotations:
+      summary: 'Attempts of {{ $labels.gen_ai_workflow_name }} were killed or stopped: {{ $value }}'
+      runbook: docs/alerts.md#noeticattemptinterrupted
+  - alert: NoeticChannelDrop
+    expr: sum by (service_name, gen_ai_workflow_name, noetic_channel_name) (max_over_time(noetic_channel_warnings_total{noetic_channel_warning=~".+_drop"}[15m])
+      - last_over_time(noetic_channel_warnings_total{noetic_channel_warning=~".+_drop"}[1h] offset 15m)
+      or max_over_time(noetic_channel_warnings_total{noetic_channel_warning=~".+_drop"}[15m])) > 0
+    labels:
+      severity: warning
+    annotations:
+      summary: 'Channel {{ $labels.noetic_channel_name }} of {{ $labels.gen_ai_workflow_name }} lost messages:
+        {{ $value }}'
+      runbook: docs/alerts.md#noeticchanneldrop
+  - alert: NoeticUncertainEffect
+    expr: sum by (service_name, gen_ai_workflow_name, noetic_node_id) (max_over_time(noetic_request_pauses_total{noetic_request_kind=~"uncertain"}[15m])
+      - last_over_time(noetic_request_pauses_total{noetic_request_kind=~"uncertain"}[1h] offset 15m) or
+      max_over_time(noetic_request_pauses_total{noetic_request_kind=~"uncertain"}[15m])) > 0
+    labels:
+      severity: critical
+    annotations:
+      summary: '{{ $labels.gen_ai_workflow_name }}/{{ $labels.noetic_node_id }} may or may not have had
+        its side effect, and waits for a person'
+      runbook: docs/alerts.md#noeticuncertaineffect
+  - alert: NoeticApprovalRequested
+    expr: sum by (service_name, gen_ai_workflow_name, noetic_node_id) (max_over_time(noetic_request_pauses_total{noetic_request_kind=~"approval"}[15m])
+      - last_over_time(noetic_request_pauses_total{noetic_request_kind=~"approval"}[1h] offset 15m) or
+      max_over_time(noetic_request_pauses_total{noetic_request_kind=~"approval"}[15m])) > 0
+    labels:
+      severity: info
+    annotations:
+      summary: '{{ $labels.gen_ai_workflow_name }}/{{ $labels.noetic_node_id }} waits for approval'
+      runbook: docs/alerts.md#noeticapprovalrequested
+  - alert: NoeticRequestExpired
+    expr: sum by (service_name, gen_ai_workflow_name, noetic_node_id) (max_over_time(noetic_request_wait_seconds_count{noetic_request_answer=~"expired"}[15m])
+      - last_over_time(noetic_request_wait_seconds_count{noetic_request_answer=~"expired"}[1h] offset
+      15m) or max_over_time(noetic_request_wait_seconds_count{noetic_request_answer=~"expired"}[15m]))
+      > 0
+    labels:
+      severity: warning
+    annotations:
+      summary: Nobody answered {{ $labels.gen_ai_workflow_name }}/{{ $labels.noetic_node_id }} in time
+      runbook: docs/alerts.md#noeticrequestexpired
+  - alert: NoeticLongWait
+    expr: max by (service_name, noetic_store_id) (noetic_runs_oldest_wait_seconds) > 3600
+    labels:
+      severity: warning
+    annotations:
+      summary: A run in store {{ $labels.noetic_store_id }} has waited {{ $value | humanizeDuration }}
+        for a person
+      runbook: docs/alerts.md#noeticlongwait
+  - alert: NoeticQueueNotDraining
+    expr: max by (service_name, noetic_store_id) (noetic_runs_queued) > 0
+    for: 30m
+    labels:
+      severity: warning
+    annotations:
+      summary: The queue of store {{ $labels.noetic_store_id }} has not been empty for 30 minutes
+      runbook: docs/alerts.md#noeticqueuenotdraining
+  - alert: NoeticNoWorker
+    expr: max by (service_name, noetic_store_id) (max_over_time(noetic_runs_running[1h])) unless max by
+      (service_name, noetic_store_id) (noetic_runs_running)
+    for: 5m
+    labels:
+      severity: critical
+    annotations:
+      summary: No worker of store {{ $labels.noetic_store_id }} reports any more
+      runbook: docs/alerts.md#noeticnoworker
+  - alert: NoeticExportBacklog
+    expr: max by (service_name, noetic_store_id) (noetic_spans_unsent) > 10000
+    for: 10m
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $value }} spans in store {{ $labels.noetic_store_id }} are not exported yet'
+      runbook: docs/alerts.md#noeticexportbacklog
+  - alert: NoeticCollectorDown
+    expr: min by (job) (up{job="noetic-collector"}) == 0
+    for: 2m
+    labels:
+      severity: critical
+    annotations:
+      summary: The Collector does not answer, so the other alerts cannot fire
+      runbook: docs/alerts.md#noeticcollectordown
+  - alert: NoeticCollectorQueueFilling
+    expr: max by (exporter) (otelcol_exporter_queue_size / otelcol_exporter_queue_capacity) > 0.5
+    for: 2m
+    labels:
+      severity: critical
+    annotations:
+      summary: The Collector's queue for {{ $labels.exporter }} is more than half full
+      runbook: docs/alerts.md#noeticcollectorqueuefilling

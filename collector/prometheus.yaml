@@ -1,0 +1,11 @@
+global:
+  scrape_interval: 15s
+  evaluation_interval: 15s
+
+rule_files: [alerts.yaml]
+
+scrape_configs:
+  - job_name: noetic-collector
+    static_configs:
+      # The Collector's own metrics, those derived from spans, and the workers' gauges.
+      - targets: ["collector:8888", "collector:8889", "collector:8890"]

@@ -1,0 +1,6 @@
+# Pass this after config.yaml where there is no Tempo, whose queue would otherwise fill up:
+#   otelcol-contrib --config config.yaml --config without-tempo.yaml
+service:
+  pipelines:
+    traces:
+      exporters: [otlp_grpc/jaeger, file/archive]
