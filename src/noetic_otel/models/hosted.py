@@ -1,0 +1,106 @@
+"""What the providers on official SDKs share: a client for each event loop, prices, tool names."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import threading
+from abc import abstractmethod
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+from urllib.parse import urlsplit
+
+import anyio.lowlevel
+
+from noetic_otel.errors import UsageError
+from noetic_otel.models.events import TokenUsage
+from noetic_otel.models.prices import Price, listed_cost
+from noetic_otel.models.protocol import Model, checked_name
+
+
+class HostedModel(Model):
+    def __init__(
+        self,
+        name: str,
+        *,
+        url: str,
+        client: Any,
+        provider: str | None,
+        prices: Mapping[str, Price] | None,
+        params: Mapping[str, Any] | None,
+    ) -> None:
+        self.name = checked_name(name)
+        self.server = _host_and_port(url)
+        self.provider = provider or self.provider
+        self.prices = dict(prices or {})
+        self._url = url
+        self._priced_as = provider
+        self._params = dict(params or {})
+        self._given_client = client
+        self._local = threading.local()
+        # The price list takes half a second to load, which must not stall an event loop later.
+        self.cost(TokenUsage(0, 0))
+
+    @abstractmethod
+    def _new_client(self) -> Any: ...
+
+    def _client(self) -> Any:
+        """Connections belong to the loop that opened them, and ``run_sync`` makes a new loop."""
+        if self._given_client is not None:
+            return self._given_client
+        loop = anyio.lowlevel.current_token()
+        if getattr(self._local, "loop", None) != loop:
+            self._local.client, self._local.loop = self._new_client(), loop
+        return self._local.client
+
+    async def aclose(self) -> None:
+        """Close this event loop's connections. A client that was passed in is left open."""
+        if getattr(self._local, "loop", None) == anyio.lowlevel.current_token():
+            self._local.loop = None
+            await self._local.client.close()
+
+    def cost(self, usage: TokenUsage, response_model: str | None = None) -> float | None:
+        if self.name in self.prices or response_model in self.prices:
+            return super().cost(usage, response_model)
+        for model in dict.fromkeys((response_model or self.name, self.name)):
+            cost = listed_cost(usage, model, provider=self._priced_as, url=self._url)
+            if cost is not None:
+                return cost
+        return None
+
+
+def _host_and_port(url: str) -> tuple[str, int]:
+    try:
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname:
+            return parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
+    except ValueError:
+        pass
+    raise UsageError(
+        "INVALID_BASE_URL",
+        f"The base URL {url.rpartition('@')[2]!r} is no HTTP URL.",
+        "Write it whole, as in http://127.0.0.1:8080/v1.",
+    )
+
+
+def missing_key(variable: str) -> UsageError:
+    return UsageError(
+        "MISSING_API_KEY", f"{variable} is not set.", "Set it, or pass api_key= to the model."
+    )
+
+
+@lru_cache(maxsize=4096)
+def wire_name(name: str) -> str:
+    """A tool's name as providers allow it. Names such as ``notes/update`` get a stand-in."""
+    if re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+        return name
+    tag = hashlib.sha256(name.encode()).hexdigest()[:6]
+    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:57]}_{tag}"
+
+
+def count(holder: Any, *path: str) -> int | None:
+    """A token count from a response that the SDK has not validated."""
+    for name in path:
+        holder = getattr(holder, name, None)
+    return holder if type(holder) is int and holder >= 0 else None
