@@ -78,6 +78,9 @@ def _unwrap(document: _Document, warn: Warn) -> list[Span] | None:
         for batches in (traces.resource_spans, traces.batches) if traces else ():
             if batches is not UNSET:
                 spans = (spans or []) + otlp_json.to_spans(batches or [])
+    if document.result:
+        for span in spans or ():
+            span.attributes.pop(jaeger_json.WARNINGS_ATTRIBUTE, None)
     if document.data is not UNSET:
         for trace in document.data or ():
             spans = (spans or []) + jaeger_json.to_spans(trace)
