@@ -1,0 +1,77 @@
+"""Counts each model call once, however many layers report it.
+
+Reports are merged by where they stand and never by their figures alone, because separate calls
+often use the same number of tokens.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from msgspec.structs import astuple
+
+from noetic_otel.rebuild import dialects
+from noetic_otel.rebuild.cost import NO_USAGE, Usage
+from noetic_otel.rebuild.node import Node, text
+
+
+def count_calls(nodes: list[Node]) -> list[Node]:
+    """Set ``usage`` on the spans that count, and give those."""
+    silent = dialects.USAGE_KEYS.isdisjoint
+    reports = [node for node in nodes if not silent(node.span.attributes)]
+    for node in reports:
+        node.usage = dialects.reported_usage(node.span.attributes)
+    if any(node.seq is None for node in reports):
+        _drop_nested_reports(nodes)
+        _drop_sibling_reports([node for node in reports if node.usage])
+    return [node for node in reports if node.usage]
+
+
+def _drop_nested_reports(nodes: list[Node]) -> None:
+    """The runtime's own report stands. Otherwise the innermost does, as outer ones may be sums.
+
+    A tool call is a border: a model call inside a tool is not the call that asked for the tool.
+    """
+    nearest: list[Node | None] = []
+    inner: dict[Node, list[Node]] = {}
+    for node in nodes:
+        outer = nearest[node.parent] if node.parent >= 0 else None
+        if outer and not node.usage and dialects.role(node.span) == "tool":
+            outer = None
+        if node.usage and outer and outer.seq is not None and node.seq is None:
+            node.usage = None
+        elif node.usage and outer and outer.seq is None:
+            inner.setdefault(outer, []).append(node)
+        nearest.append(node if node.usage else outer)
+
+    # Outermost first, so that a figure which only a wrapper knows reaches the call that counts.
+    for outer in sorted(inner, key=lambda node: node.index):
+        usage, outer.usage = outer.usage, None
+        call, *others = inner[outer]
+        if usage and call.usage and not others and _same_tokens(usage, call.usage):
+            pairs = zip(astuple(call.usage), astuple(usage), strict=True)
+            call.usage = Usage(*(theirs if ours is None else ours for ours, theirs in pairs))
+
+
+def _drop_sibling_reports(reports: list[Node]) -> None:
+    """Two instrumentations of one call need not nest. They share a response id; or one of them
+    is the runtime's ``record_usage``, called in the same step with the same figures."""
+    recorded = Counter(_in_step(node) for node in reports if node.seq is not None and not node.kind)
+    scopes: dict[tuple[str, int | None, int | None], str] = {}
+    for node in sorted(reports, key=lambda node: node.seq is None):
+        place = _in_step(node)
+        response = text(node.span.attributes, dialects.RESPONSE_ID)
+        scope = scopes.setdefault((response, *place[2:]), node.span.scope)
+        if node.seq is None and (recorded[place] > 0 or (response and scope != node.span.scope)):
+            recorded[place] -= 1
+            node.usage = None
+
+
+def _in_step(node: Node) -> tuple[int, str, int | None, int | None]:
+    usage = node.usage or NO_USAGE
+    return node.attempt, node.above, usage.input_tokens, usage.output_tokens
+
+
+def _same_tokens(outer: Usage, inner: Usage) -> bool:
+    pairs = (outer.input_tokens, inner.input_tokens), (outer.output_tokens, inner.output_tokens)
+    return all(ours is None or theirs is None or ours == theirs for ours, theirs in pairs)

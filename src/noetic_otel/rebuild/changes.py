@@ -1,0 +1,96 @@
+"""Finished work that a later attempt did not claim.
+
+A call whose input or definition has changed takes a new path, so the runtime gives it no cause.
+Here it is paired with the step that it displaced. What nothing displaced was discarded.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from noetic_otel.conventions import attrs
+from noetic_otel.rebuild.node import Node, text
+from noetic_otel.rebuild.places import Places
+
+_DEFINITION = (attrs.STEP_KIND, attrs.STEP_VERSION, attrs.STEP_SETTINGS)
+
+
+def definition(node: Node) -> tuple[str, ...]:
+    return tuple(text(node.span.attributes, key) for key in _DEFINITION)
+
+
+def what_changed(old: Node, new: Node) -> str:
+    if definition(old) != definition(new):
+        return "definition_changed"
+    return "input_changed" if old.input_digest != new.input_digest else ""
+
+
+def displaced(places: Places, first_calls: list[Node]) -> Iterator[tuple[Node, Node]]:
+    """Pair each finished step that was left unclaimed with the new call that took its place."""
+    fresh: defaultdict[tuple[int, str, str], list[Node]] = defaultdict(list)
+    for node in first_calls:
+        # A kill may have come before the call that would have claimed the old step.
+        cut_short = places.called.get(node.path, node).outcome in ("interrupted", "running")
+        if not node.keyed and not cut_short:
+            fresh[node.attempt, node.above, node.step_id].append(node)
+    wanted = {key[1:] for key in fresh}
+    earlier: defaultdict[tuple[str, ...], list[Node]] = defaultdict(list)
+    for old in places.completed.values():
+        if (old.above, old.step_id) in wanted and _was_replayable(old) and not old.keyed:
+            earlier[old.above, old.step_id].append(old)
+
+    for (attempt, above, step_id), calls in fresh.items():
+        left = {
+            old: None
+            for old in sorted(earlier[above, step_id], key=lambda node: node.index)
+            if places.called[old.path].attempt < attempt
+        }
+        pairs = list(_pair(left, calls))
+        taken = {old for old, _ in pairs}
+        earlier[above, step_id] = [old for old in earlier[above, step_id] if old not in taken]
+        yield from pairs
+
+
+def _pair(left: dict[Node, None], calls: list[Node]) -> Iterator[tuple[Node, Node]]:
+    """Equal inputs pair first, as only the definition can have changed; the rest pair in order."""
+    by_input: defaultdict[str, list[Node]] = defaultdict(list)
+    for old in reversed(left):
+        by_input[old.input_digest].append(old)
+    unpaired = []
+    for new in calls:
+        same = by_input[new.input_digest]
+        if same and what_changed(same[-1], new):
+            del left[same[-1]]
+            yield same.pop(), new
+        else:
+            unpaired.append(new)
+    yield from (pair for pair in zip(left, unpaired, strict=False) if what_changed(*pair))
+
+
+def discarded(places: Places, displaced_paths: set[str]) -> Iterator[Node]:
+    """The outermost finished steps that the completed run has no use for."""
+    if "" not in places.completed:
+        return
+    # A step with a receipt may be served from outside the ledger, without being called.
+    stale = {path for path, n in places.called.items() if places.unclaimed(n) and not n.receipt}
+    if not stale:
+        return
+    is_stale = places.at_or_under(lambda node: node.path in stale)
+    explained = places.at_or_under(lambda n: n.path in displaced_paths or places.passed_over(n))
+    lost = {
+        path: node
+        for path, node in places.completed.items()
+        if _is_work(node) and is_stale(path) and not explained(path)
+    }
+    within_lost = places.at_or_under(lambda node: node.path in lost)
+    yield from (node for path, node in lost.items() if not within_lost(places.called[path].above))
+
+
+def _is_work(node: Node) -> bool:
+    """A side effect left behind is an orphan instead, and a skipped step was never to be kept."""
+    return bool(node.kind) and node.idempotent and node.ledger_outcome != "skipped"
+
+
+def _was_replayable(node: Node) -> bool:
+    return _is_work(node) and not node.receipt

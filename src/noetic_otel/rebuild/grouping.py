@@ -1,0 +1,118 @@
+"""Sorts spans into runs: by run id, and by trace id only where a trace names no run."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+
+from noetic_otel.conventions import attrs
+from noetic_otel.conventions.span import Span
+from noetic_otel.errors import UsageError
+from noetic_otel.rebuild import dialects
+from noetic_otel.rebuild.node import text
+from noetic_otel.rebuild.run import Run, assemble
+
+
+def rebuild_runs(spans: Iterable[Span]) -> list[Run]:
+    """Every run that the spans show, oldest first."""
+    runs = [assemble(run_id, own) for run_id, own in group(spans).items()]
+    return sorted(runs, key=lambda run: (run.start_ns, run.run_id))
+
+
+def rebuild_run(spans: Iterable[Span], run_id: str | None = None) -> Run:
+    """The run with that run id or trace id, or the only one."""
+    groups = group(spans)
+    if run_id is not None and run_id not in groups:
+        trace_id = run_id.lower().rjust(32, "0")
+        traced = {
+            name: within
+            for name, own in groups.items()
+            if (within := [span for span in own if span.trace_id.rjust(32, "0") == trace_id])
+        }
+        if not traced:
+            raise unknown_run(run_id, list(groups))
+        groups, run_id = traced, trace_id if trace_id in traced else None
+    run_id = only_run(list(groups)) if run_id is None else run_id
+    return assemble(run_id, groups[run_id])
+
+
+def only_run(run_ids: Sequence[str]) -> str:
+    if len(run_ids) == 1:
+        return run_ids[0]
+    if not run_ids:
+        raise UsageError("NO_RUNS", "The source holds no run.", "Check --store or --from.")
+    named = ", ".join(run_ids[-5:]) + (" and others" if len(run_ids) > 5 else "")
+    raise UsageError(
+        "RUN_REQUIRED",
+        f"The source holds {len(run_ids):,} runs: {named}.",
+        "Name one of them. `noetic-otel runs` lists them all.",
+    )
+
+
+def unknown_run(run_id: str, run_ids: Sequence[str]) -> UsageError:
+    close = [known for known in run_ids if known.startswith(run_id)]
+    close = close or get_close_matches(run_id, run_ids[-5000:], n=1)
+    guess = f"Did you mean {close[-1]!r}? " if close else ""
+    return UsageError(
+        "UNKNOWN_RUN",
+        f"The source holds no run {run_id!r}.",
+        f"{guess}`noetic-otel runs` lists the runs that it holds.",
+    )
+
+
+def group(spans: Iterable[Span]) -> dict[str, list[Span]]:
+    runs: defaultdict[str, list[Span]] = defaultdict(list)
+    foreign: defaultdict[str, list[Span]] = defaultdict(list)
+    for span in spans:
+        run_id = span.attributes.get(attrs.RUN_ID)
+        if type(run_id) is str or (run_id := text(span.attributes, attrs.RUN_ID)):
+            runs[run_id].append(span)
+        else:
+            foreign[span.trace_id].append(span)
+    if not foreign:
+        return runs
+
+    ours: defaultdict[str, list[Span]] = defaultdict(list)
+    for own in runs.values():
+        for span in own:
+            if span.trace_id in foreign:
+                ours[span.trace_id].append(span)
+    for trace_id, others in foreign.items():
+        if trace_id in ours:
+            others = _adopt(others, ours[trace_id], runs)
+            # What surrounds a run, such as the request that started it, is no run of its own,
+            # unless leaving it out would hide model calls.
+            if all(dialects.USAGE_KEYS.isdisjoint(span.attributes) for span in others):
+                continue
+        runs[trace_id] += others
+    return runs
+
+
+def _adopt(others: list[Span], ours: list[Span], runs: dict[str, list[Span]]) -> list[Span]:
+    """Add other libraries' spans to the run above them, and give those that have none."""
+    owner: dict[str | None, str | None] = {None: None}
+    parents = {span.span_id: span.parent_id for span in others}
+    for span in ours:
+        owner[span.span_id] = text(span.attributes, attrs.RUN_ID)
+    run_ids = set(filter(None, owner.values()))
+    for span in ours:
+        if span.attributes.get(attrs.SPAN_SEQ) == 0:
+            above = span.parent_id
+            while above not in owner:
+                owner[above] = None
+                above = parents.get(above or "")
+    # A step that is still open has no span yet, but the spans under it may have arrived.
+    of_orphans = run_ids.pop() if len(run_ids) == 1 else None
+
+    rest: list[Span] = []
+    for span in others:
+        trail: dict[str | None, None] = {}
+        at: str | None = span.span_id
+        while at not in owner and at not in trail and at in parents:
+            trail[at] = None
+            at = parents[at]
+        run_id = owner.get(at, of_orphans)
+        owner |= dict.fromkeys(trail, run_id)
+        (rest if run_id is None else runs[run_id]).append(span)
+    return rest
