@@ -77,5 +77,5 @@ def _bad_url(message: str) -> UsageError:
     return UsageError(
         "BAD_URL",
         message,
-        "Give Jaeger's or Tempo's query address, such as http://localhost:16686, or a trace's page.",
+        "Give Jaeger's or Tempo's query address, like http://localhost:16686, or a trace's page.",
     )

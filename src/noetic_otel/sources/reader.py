@@ -88,7 +88,7 @@ def read_spans(
     if paths and not (found or files.hold_spans):
         raise UsageError(
             "NO_SPANS",
-            printable(f"There are no spans in {', '.join(map(os.fspath, paths))}."),
+            printable(f"There are no spans in {', '.join(map(str, paths))}."),
             f"Check that traces, not only logs or metrics, were written there, as {FORMATS}.",
         )
 
