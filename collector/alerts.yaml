@@ -159,3 +159,10 @@ groups:
     annotations:
       summary: The Collector's queue for {{ $labels.exporter }} is more than half full
       runbook: docs/alerts.md#noeticcollectorqueuefilling
+  - alert: NoeticSeriesLimitNear
+    expr: otelcol_deltatocumulative_streams_tracked / otelcol_deltatocumulative_streams_limit > 0.8
+    labels:
+      severity: warning
+    annotations:
+      summary: The Collector is near its limit of series, past which new ones are not counted
+      runbook: docs/alerts.md#noeticserieslimitnear

@@ -245,7 +245,8 @@ connectors:
         sum: {value: 'Int(span.attributes["gen_ai.usage.cache_creation.input_tokens"])', monotonic: true}
       - name: noetic.model.cost
         unit: "{USD}"
-        conditions: ['span.attributes["model_call"] == true and Double(span.attributes["noetic.cost.usd"]) >= 0']
+        # One infinite cost would stay in the total for good.
+        conditions: ['span.attributes["model_call"] == true and Double(span.attributes["noetic.cost.usd"]) >= 0 and Double(span.attributes["noetic.cost.usd"]) < 1000000']
         attributes: [*provider, *model]
         sum: {value: 'Double(span.attributes["noetic.cost.usd"])', monotonic: true}
       - name: noetic.model.unpriced

@@ -154,6 +154,12 @@ ALERTS = [
         "The Collector's queue for {{ $labels.exporter }} is more than half full",
         hold="2m",
     ),
+    Alert(
+        "NoeticSeriesLimitNear",
+        "warning",
+        "otelcol_deltatocumulative_streams_tracked / otelcol_deltatocumulative_streams_limit > 0.8",
+        "The Collector is near its limit of series, past which new ones are not counted",
+    ),
 ]
 
 

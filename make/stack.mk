@@ -1,0 +1,27 @@
+# The Collector, Jaeger and Prometheus as plain processes, and the tests that need them.
+STACK := .cache/stack
+STACK_SERVERS := $(STACK)/bin/otelcol-noetic $(STACK)/bin/jaeger $(STACK)/bin/prometheus
+STACK_CHECKERS := $(STACK)/bin/docker-compose $(STACK)/node_modules/@grafana/lezer-traceql
+
+.PHONY: stack test-stack dashboards
+
+stack: $(BASE) $(STACK_SERVERS) $(STACK)/jaeger-ui
+	$(BIN)/python -m scripts.stack
+
+test-stack: $(DEV) $(STACK_SERVERS) $(STACK_CHECKERS)
+	$(BIN)/pytest -q -m stack tests/stack
+
+dashboards: $(DEV)
+	$(BIN)/python -m dashboards
+
+$(STACK)/bin/otelcol-noetic: collector/manifest.yaml
+	scripts/stack_install.sh collector
+
+$(STACK)/bin/jaeger $(STACK)/bin/prometheus $(STACK)/bin/docker-compose:
+	scripts/stack_install.sh $(@F)
+
+$(STACK)/node_modules/@grafana/lezer-traceql:
+	scripts/stack_install.sh traceql
+
+$(STACK)/jaeger-ui: | $(BASE)
+	scripts/stack_install.sh jaeger-ui
