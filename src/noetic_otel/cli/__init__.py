@@ -13,6 +13,14 @@ GROUPS = ("Start here", "Read traces", "Ask questions", "Operate runs", "Set up"
 # Only the module of the command that was asked for is imported, but `--help` imports them all.
 COMMANDS: dict[str, tuple[str, str]] = {
     "stack": ("Set up", "stack:stack"),
+    "runs": ("Read traces", "runs:runs"),
+    "show": ("Read traces", "show:show"),
+    "audit": ("Read traces", "audit:audit"),
+    "ledger": ("Read traces", "ledger:ledger"),
+    "export": ("Read traces", "export:export"),
+    "diff": ("Ask questions", "diff:diff"),
+    "advise": ("Ask questions", "advise:advise"),
+    "check": ("Ask questions", "check:check"),
     # end of commands
 }
 

@@ -20,7 +20,7 @@ Piece = str | tuple[str, str]
 Line = Sequence[Piece]
 
 BROKEN_PIPE = 141
-"""What a shell reports for SIGPIPE. Typer's own answer, 1, would read as "the audit has findings"."""
+"""What a shell reports for SIGPIPE. Typer's own answer, 1, would read as findings."""
 
 # Control characters, line and direction overrides, and halves of surrogate pairs.
 _UNSAFE = re.compile(

@@ -5,8 +5,11 @@ The answers do not depend on the order of the spans, nor on how often each was d
 
 from noetic_otel.rebuild.advice import Advice, Need, advise
 from noetic_otel.rebuild.audit import Audit, Finding, Restart, audit_run
+from noetic_otel.rebuild.checks import Check, Rules, Violation, check_runs
 from noetic_otel.rebuild.commits import Drop, drops
+from noetic_otel.rebuild.content import Conversation, ToolCall, conversation, tool_call
 from noetic_otel.rebuild.cost import Cost, Usage
+from noetic_otel.rebuild.diffs import Diff, diff_runs
 from noetic_otel.rebuild.exposed import ExposedStep, Exposure, exposure
 from noetic_otel.rebuild.gaps import Anomaly, Gap
 from noetic_otel.rebuild.grouping import rebuild_run, rebuild_runs
@@ -21,6 +24,7 @@ from noetic_otel.rebuild.ledger import (
 )
 from noetic_otel.rebuild.node import Node
 from noetic_otel.rebuild.run import Attempt, Run
+from noetic_otel.rebuild.summary import Summary, summarise
 
 __all__ = [
     "Advice",
@@ -28,7 +32,10 @@ __all__ = [
     "At",
     "Attempt",
     "Audit",
+    "Check",
+    "Conversation",
     "Cost",
+    "Diff",
     "Drop",
     "Entry",
     "ExposedStep",
@@ -40,15 +47,24 @@ __all__ = [
     "Need",
     "Node",
     "Restart",
+    "Rules",
     "Run",
     "Stats",
+    "Summary",
+    "ToolCall",
     "Usage",
+    "Violation",
     "advise",
     "audit_run",
+    "check_runs",
+    "conversation",
+    "diff_runs",
     "drops",
     "exposure",
     "ledger_changes",
     "rebuild_ledger",
     "rebuild_run",
     "rebuild_runs",
+    "summarise",
+    "tool_call",
 ]

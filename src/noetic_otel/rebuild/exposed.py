@@ -41,7 +41,8 @@ def exposure(run: Run, at: At | None = None) -> Exposure:
         return (
             books.by_path.get(node.path) in books.held
             or node.path in receipts
-            or places.unclaimed(node)
+            # A keyed step may yet be called from anywhere.
+            or (places.unclaimed(node) and not node.keyed)
             or places.passed_over(node)
         )
 

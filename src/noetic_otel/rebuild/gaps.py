@@ -18,7 +18,7 @@ AnomalyKind = Literal["repeated", "duplicate_id", "orphan", "cycle", "dropped"]
 class Gap(Struct, frozen=True):
     """A reason why answers drawn from this trace may be partial."""
 
-    kind: Literal["attempts", "spans", "unfinished", "conflict", "damaged", "parent"]
+    kind: Literal["attempts", "spans", "unfinished", "conflict", "damaged", "parent", "source"]
     message: str
     attempt: int | None = None
     first: int | None = None

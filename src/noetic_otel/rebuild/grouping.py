@@ -22,6 +22,10 @@ def rebuild_runs(spans: Iterable[Span]) -> list[Run]:
 
 def rebuild_run(spans: Iterable[Span], run_id: str | None = None) -> Run:
     """The run with that run id or trace id, or the only one."""
+    return assemble(*select(spans, run_id))
+
+
+def select(spans: Iterable[Span], run_id: str | None) -> tuple[str, list[Span]]:
     groups = group(spans)
     if run_id is not None and run_id not in groups:
         trace_id = run_id.lower().rjust(32, "0")
@@ -34,7 +38,7 @@ def rebuild_run(spans: Iterable[Span], run_id: str | None = None) -> Run:
             raise unknown_run(run_id, list(groups))
         groups, run_id = traced, trace_id if trace_id in traced else None
     run_id = only_run(list(groups)) if run_id is None else run_id
-    return assemble(run_id, groups[run_id])
+    return run_id, groups[run_id]
 
 
 def only_run(run_ids: Sequence[str]) -> str:

@@ -62,9 +62,7 @@ class Node(Struct, gc=False, eq=False):
     @property
     def keyed(self) -> bool:
         """Whether a replay key, and not its position, identifies the step."""
-        if self.above and self.path.startswith(self.above + "/"):
-            return False
-        return "#key:" in self.path
+        return bool(self.kind) and "#key:" in self.path.rpartition("/")[2]
 
 
 _TYPES = {

@@ -75,6 +75,11 @@ class Run(Struct, frozen=True, eq=False, dict=True):
         spans = [(a.start_ns, a.end_ns) for a in self.attempts] or [(self.start_ns, self.end_ns)]
         return sum(max(0, end // 1000 - start // 1000) for start, end in spans) / 1e6
 
+    @property
+    def unpriced_calls(self) -> int:
+        """Model calls that ``usage.cost_usd`` leaves out, as their price is unknown."""
+        return sum(call.usage is None or call.usage.cost_usd is None for call in self.calls)
+
     def children(self, node: Node | None = None) -> Iterator[Node]:
         """The node's children in order of start; with no node, the attempts and other roots."""
         at, end = (node.index + 1, node.end) if node else (0, len(self.nodes))

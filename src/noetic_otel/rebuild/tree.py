@@ -30,8 +30,8 @@ class Tree(Struct):
 
 
 def grow(spans: Iterable[Span]) -> Tree:
-    distinct, repeated, clashes = _distinct(spans)
-    nodes, ignored = read_nodes(distinct)
+    kept, repeated, clashes = distinct(spans)
+    nodes, ignored = read_nodes(kept)
     # Where two spans share an id, the first gets the children.
     by_id = {(node.span.trace_id, node.span.span_id): node for node in reversed(nodes)}
     numbered = [node for node in nodes if node.seq is not None and node.attempt]
@@ -70,7 +70,8 @@ def grow(spans: Iterable[Span]) -> Tree:
     return Tree(placed, numbered, repeated, clashes, orphans, cycles, ignored)
 
 
-def _distinct(spans: Iterable[Span]) -> tuple[list[Span], list[Span], list[Span]]:
+def distinct(spans: Iterable[Span]) -> tuple[list[Span], list[Span], list[Span]]:
+    """Give each span once, then the spare copies, then the spans that have the id of another."""
     listed = list(spans)
     if len({span.span_id for span in listed}) == len(listed):
         return listed, [], []
@@ -84,13 +85,13 @@ def _distinct(spans: Iterable[Span]) -> tuple[list[Span], list[Span], list[Span]
             if first == span or _fullness(first) >= _fullness(span):
                 continue
         kept[key] = span
-    distinct = [kept[key] for key in sorted(kept)]
+    once = [kept[key] for key in sorted(kept)]
     clashes = [
         span
-        for before, span in pairwise(distinct)
+        for before, span in pairwise(once)
         if (before.trace_id, before.span_id) == (span.trace_id, span.span_id)
     ]
-    return distinct, repeated, clashes
+    return once, repeated, clashes
 
 
 def _fullness(span: Span) -> tuple[int, int, int, str]:

@@ -1,0 +1,121 @@
+"""``show``."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from noetic_otel.cli import terminal, words
+from noetic_otel.cli.options import JsonOption, RunArgument, reads_traces
+from noetic_otel.cli.source import Source
+
+if TYPE_CHECKING:
+    from noetic_otel.rebuild import Audit, Node, Run
+
+
+@reads_traces
+def show(
+    source: Source,
+    run_id: RunArgument = None,
+    everything: Annotated[bool, typer.Option("--all", help="Fold nothing.")] = False,
+    attempt: Annotated[int | None, typer.Option(metavar="N", help="Only this attempt.")] = None,
+    depth: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only N levels.")] = None,
+    json: JsonOption = False,
+) -> None:
+    """Draw a run as a tree: attempts, replays, verdicts, warnings and drops."""
+    from noetic_otel.rebuild import audit_run
+    from noetic_otel.rebuild.ledger import require_attempt
+
+    run = source.run(run_id)
+    if attempt is not None:
+        require_attempt(run, attempt)
+    if json:
+        terminal.say_json(_as_json(run, audit_run(run), attempt))
+    else:
+        print_run(run, fold=not everything, attempt=attempt, depth=depth)
+
+
+def print_run(
+    run: Run, *, fold: bool = True, attempt: int | None = None, depth: int | None = None
+) -> None:
+    from noetic_otel.cli.outline import Outline
+    from noetic_otel.rebuild import audit_run
+
+    audit = audit_run(run)
+    outline = Outline(run, audit, fold=fold, depth=depth)
+    lines = [headline(run), *outline.lines(attempt), (), *_footer(run, audit)]
+    if outline.hid_spans and fold:
+        lines.append([("Repeats are folded; --all shows every span.", "dim")])
+    terminal.say_lines(lines)
+
+
+def headline(run: Run) -> terminal.Line:
+    facts = [words.many(len(run.nodes), "span")]
+    if run.attempts:
+        facts.insert(0, words.many(run.through_attempt, "attempt"))
+    trace = {True: "trace complete", False: "trace incomplete", None: "completeness unknown"}
+    return [
+        (run.run_id, "bold"),
+        f"  {terminal.safe(run.name, 80)}  ",
+        words.status(run.status),
+        f"  {', '.join(facts)}, ",
+        (trace[run.complete], "" if run.complete else "yellow"),
+    ]
+
+
+def _footer(run: Run, audit: Audit) -> Iterator[terminal.Line]:
+    yield from words.spending_lines(audit, run.unpriced_calls)
+    yield from words.gap_lines(run.gaps)
+    for anomaly in run.anomalies:
+        if anomaly.kind != "orphan" or not run.attempts:
+            yield ("note: ", "yellow"), anomaly.message
+    if audit.findings:
+        yield [
+            (words.many(len(audit.findings), "finding"), "red"),
+            ": `noetic-otel audit` explains.",
+        ]
+
+
+def _as_json(run: Run, audit: Audit, attempt: int | None) -> dict[str, Any]:
+    return {
+        "run_id": run.run_id,
+        "name": run.name,
+        "status": run.status,
+        "complete": run.complete,
+        "completeness": words.completeness(run.complete),
+        "through_attempt": run.through_attempt,
+        "session_id": run.session_id,
+        "usage": run.usage,
+        "model_calls": len(run.calls),
+        "spent": audit.spent,
+        "saved": audit.saved,
+        "spent_twice": audit.spent_twice,
+        "attempts": run.attempts,
+        "gaps": run.gaps,
+        "anomalies": run.anomalies,
+        "spans": [_span(node) for node in run.nodes if attempt in (None, node.attempt)],
+    }
+
+
+def _span(node: Node) -> dict[str, Any]:
+    span = node.span
+    return {
+        "span_id": span.span_id,
+        "parent_id": span.parent_id,
+        "trace_id": span.trace_id,
+        "name": span.name,
+        "attempt": node.attempt or None,
+        "outcome": node.outcome,
+        "path": node.path or None,
+        "depth": node.depth,
+        "start_ns": span.start_ns,
+        "end_ns": span.end_ns or None,
+        "usage": node.usage,
+        "attributes": span.attributes,
+        "events": [
+            {"name": event.name, "time_ns": event.time_ns, "attributes": event.attributes}
+            for event in span.events
+        ],
+    }

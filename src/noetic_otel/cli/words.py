@@ -1,0 +1,97 @@
+"""Figures as people read them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from noetic_otel.cli.terminal import Line
+
+if TYPE_CHECKING:
+    from noetic_otel.rebuild import Audit, Cost, Gap, Usage
+
+_STYLES = {
+    "completed": "green",
+    "replayed": "cyan",
+    "running": "blue",
+    "paused": "yellow",
+    "failed": "red",
+    "interrupted": "red",
+    "parked": "red",
+}
+_GAPS_SHOWN = 8
+
+
+def status(word: str) -> tuple[str, str]:
+    return word, _STYLES.get(word, "dim")
+
+
+def many(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.00995:
+        return f"{seconds * 1000:.1f} ms" if seconds >= 0.00005 else "0 ms"
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 59.95:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days:,} d {hours} h"
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min {rest} s"
+
+
+def size(count: int) -> str:
+    if count < 10_000:
+        return f"{count:,} B"
+    return f"{count / 1024:,.0f} KiB" if count < 10 * 2**20 else f"{count / 2**20:,.0f} MiB"
+
+
+def money(usd: float | None) -> str:
+    if usd is None:
+        return ""
+    whole, _, fraction = f"{usd:,.{2 if usd >= 1 else 4 if usd >= 0.01 else 6}f}".partition(".")
+    return f"${whole}.{fraction.rstrip('0'):0<2}"
+
+
+def tokens(spent: Cost | Usage) -> str:
+    figures = (spent.input_tokens, "in"), (spent.output_tokens, "out")
+    known = [f"{number:,} {way}" for number, way in figures if number is not None]
+    return f"{' + '.join(known)} tokens" if known else ""
+
+
+def spend(spent: Cost | Usage) -> str:
+    return ", ".join(filter(None, (tokens(spent), money(spent.cost_usd))))
+
+
+def cost(spent: Cost) -> str:
+    return ", ".join(filter(None, (duration(spent.seconds), spend(spent))))
+
+
+def completeness(complete: bool | None) -> str:
+    return "unknown" if complete is None else "complete" if complete else "incomplete"
+
+
+def gap_lines(gaps: Sequence[Gap]) -> Iterator[Line]:
+    for gap in gaps[:_GAPS_SHOWN]:
+        yield ("gap: ", "bold yellow"), gap.message
+    if len(gaps) > _GAPS_SHOWN:
+        yield ("gap: ", "bold yellow"), f"{len(gaps) - _GAPS_SHOWN:,} more; --json lists them all."
+
+
+def spending_lines(audit: Audit, unpriced: int) -> Iterator[Line]:
+    partly = unpriced and audit.spent.cost_usd is not None
+    caveat = f" ({many(unpriced, 'call')} with no price)" if partly else ""
+    yield ("spent            ", "dim"), cost(audit.spent), caveat
+    if len(audit.attempts) > 1 or any(attempt.replayed for attempt in audit.attempts):
+        replayed = any(attempt.replayed for attempt in audit.attempts)
+        repeated = any(finding.kind == "rerun" for finding in audit.findings)
+        yield ("saved by replay  ", "dim"), cost(audit.saved) if replayed else "nothing"
+        yield (
+            ("spent twice      ", "dim"),
+            (cost(audit.spent_twice), "red") if repeated else "nothing",
+        )
