@@ -1,4 +1,4 @@
-"""One writer per run. A run's row names its holder, and the database's presence says if it lives."""
+"""One writer per run. A run's row names its holder, and ``Presence`` says if that lives."""
 
 from __future__ import annotations
 

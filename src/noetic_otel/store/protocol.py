@@ -5,16 +5,18 @@ A back end translates its driver's errors to ``StoreError``.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, Protocol
 
 from noetic_otel.conventions.span import Span
 from noetic_otel.store.records import (
     Commit,
+    Counts,
     Decision,
     LogLine,
     Message,
     OpenAttempt,
+    Parcel,
     Request,
     Run,
     RunStatus,
@@ -45,12 +47,35 @@ class Writer(Protocol):
         """Give the run up. This never raises."""
 
 
+class Outbox(Protocol):
+    """The spans of sampled runs that are still to be exported."""
+
+    def backlog(self) -> list[str]:
+        """The runs with unsent spans and no live writer, oldest first."""
+
+    def take(self, run_ids: Sequence[str], max_spans: int, max_bytes: int) -> list[Parcel]:
+        """Reserve the next unsent spans of these runs, until ``settle`` or this process's death.
+
+        The limits are for all the parcels together, and only the last span may pass ``max_bytes``.
+        A run for which there was no room may have no parcel.
+        """
+
+    def settle(self, marks: Mapping[str, int], refused: int = 0) -> None:
+        """End the reservations, and move each run's mark forward; a mark never moves back."""
+
+    def skip(self, run_id: str, keep: int = 0) -> int:
+        """Count all but the run's last ``keep`` spans as sent, and say how many are unsent."""
+
+
 class Store(Protocol):
     location: str
     """Where it is, fit to print: it holds no password."""
     digest_key: bytes
     remote: bool
     """Calls wait for a network, so the runtime keeps them off the event loop."""
+    outbox: Outbox
+
+    def counts(self) -> Counts: ...
 
     def create_run(self, run: Run) -> Run:
         """Store the run unless its id is taken, and give the one that is stored."""

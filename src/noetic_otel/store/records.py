@@ -59,6 +59,8 @@ class Run(Struct, array_like=True):
     crash_path: str | None = None
     crashes: int = 0
     """How many attempts in a row died at ``crash_path``."""
+    crash_progress: str = ""
+    """How far the run had come by then. A death after more progress starts a new count."""
     result: bytes | None = None
     error: tuple[str, str, str] | None = None
     """The kind, type and message of the failure that ended the latest attempt."""
@@ -98,7 +100,8 @@ class Start(Struct, array_like=True, gc=False):
     version: str
     digest: str
     settings: str
-    first_attempt: int
+    born: int
+    """The epoch of its first call. Each attempt and each retry begins a later epoch."""
     attempt: int
     """The latest attempt that ran it, or that filed its request."""
     fate: str = "interrupted"
@@ -113,11 +116,13 @@ class Start(Struct, array_like=True, gc=False):
     orphaned: bool = False
     """An ancestor completed without claiming it, so replaying that ancestor does not either."""
     accounted: bool = False
-    """A person said that another call stands for this side effect."""
+    """No resume owes it a call: its tick is settled, or a person said another stands for it."""
     queue_fed: bool = False
     """It ran in a concurrent branch that had taken a message from a queue."""
     reshaped: int = 0
-    """The latest attempt that kept this path under other settings."""
+    """The latest epoch in which it kept this path under other settings."""
+    marked: int = 0
+    """The epoch in which its body last started."""
     memo: bytes | None = None
     """What a combinator must remember whatever retention does, such as a race's winner."""
 
@@ -237,3 +242,35 @@ class OpenAttempt(Struct):
     """One past the highest ``noetic.span.seq`` that it committed, open or finished."""
     last_sign_ns: int
     """The latest time at which its process is known to have lived."""
+
+
+class Parcel(Struct):
+    """A run's next unsent spans."""
+
+    run_id: str
+    taken: bool = False
+    """It is reserved for the caller, who must ``settle`` it."""
+    more: bool = False
+    """The run has unsent spans beyond these. If it is not ``taken``, another shipper has them."""
+    spans: list[Span] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    """For each span, the mark that leaves it unsent and all before it sent."""
+    end: int = 0
+    """The mark that leaves all of them sent."""
+
+
+class Counts(Struct, frozen=True):
+    """The state of a whole store."""
+
+    queued: int
+    """Runs that await a worker: queued, abandoned or interrupted ones."""
+    running: int
+    """Runs with a live writer."""
+    waiting: int
+    """Paused runs."""
+    oldest_wait: float
+    """The age in seconds of the oldest request with no decision; 0 if there is none."""
+    unsent: int
+    """Spans of sampled runs that are still to be exported."""
+    refused: int
+    """Spans that an endpoint has ever refused for good."""

@@ -19,7 +19,8 @@ MAY_HAVE_UNSENT: Final = "sampled = 1 AND (holder IS NOT NULL OR shipped < span_
 UNFINISHED: Final = "status IN ('queued', 'running', 'interrupted', 'paused')"
 
 _FIRST: Final = (
-    "CREATE TABLE noetic_meta (version BIGINT NOT NULL, digest_key {blob} NOT NULL)",
+    """CREATE TABLE noetic_meta (version BIGINT NOT NULL, digest_key {blob} NOT NULL,
+        refused BIGINT NOT NULL DEFAULT 0)""",
     # `nudges` counts answers and messages; `heeded` is that count as the latest attempt found it.
     """CREATE TABLE noetic_runs (
         id {serial}, run_id TEXT NOT NULL UNIQUE, name TEXT NOT NULL, status TEXT NOT NULL,
@@ -97,5 +98,6 @@ def migrate(query: Query, version: int, types: dict[str, str]) -> None:
         for statement in migration:
             query(statement.format_map(types))
     if version == 0:
-        query("INSERT INTO noetic_meta VALUES (0, ?)", (secrets.token_bytes(32),))
+        key = secrets.token_bytes(32)
+        query("INSERT INTO noetic_meta (version, digest_key) VALUES (0, ?)", (key,))
     query("UPDATE noetic_meta SET version = ?", (len(MIGRATIONS),))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,7 +10,10 @@ from noetic_otel.conventions.span import Span
 from noetic_otel.store import rows, span_rows
 from noetic_otel.store.database import Database, Query
 from noetic_otel.store.leases import Leases
+from noetic_otel.store.outbox import UNSENT, SqlOutbox
+from noetic_otel.store.protocol import Outbox, Writer
 from noetic_otel.store.records import (
+    Counts,
     Decision,
     LogLine,
     Message,
@@ -19,7 +23,7 @@ from noetic_otel.store.records import (
     Snapshot,
     Tally,
 )
-from noetic_otel.store.schema import RUN_TABLES, key_range
+from noetic_otel.store.schema import MAY_HAVE_UNSENT, RUN_TABLES, UNFINISHED, key_range
 from noetic_otel.store.writer import append_line, put_value
 
 _REQUESTS = "SELECT request_id, decision, crc, data FROM noetic_requests"
@@ -33,10 +37,42 @@ class SqlStore:
         self.digest_key = database.digest_key
         self.remote = database.remote
         self.leases = leases = Leases(database)
-        self.acquire = leases.acquire
-        self.claim = leases.claim
-        self.unclaim = leases.unclaim
-        self.abandoned = leases.abandoned
+        self.outbox: Outbox = SqlOutbox(database, leases)
+
+    def acquire(self, run_id: str) -> Writer:
+        return self.leases.acquire(run_id)
+
+    def claim(self, names: Sequence[str], skip: Sequence[str] = ()) -> Run | None:
+        return self.leases.claim(names, skip)
+
+    def unclaim(self, run_id: str) -> None:
+        self.leases.unclaim(run_id)
+
+    def abandoned(self) -> list[str]:
+        return self.leases.abandoned()
+
+    def counts(self) -> Counts:
+        with self.database.read() as query:
+            groups = query(
+                f"SELECT status, holder, COUNT(*) FROM noetic_runs WHERE {UNFINISHED}"
+                " GROUP BY status, holder"
+            )
+            live = self.leases.live(query, [holder for _, holder, _ in groups])
+            oldest, unsent, refused = query(
+                "SELECT (SELECT MIN(created_at) FROM noetic_requests WHERE decision IS NULL),"
+                f" (SELECT SUM({UNSENT}) FROM noetic_runs WHERE {MAY_HAVE_UNSENT}), refused"
+                " FROM noetic_meta"
+            )[0]
+        queued = running = waiting = 0
+        for status, holder, count in groups:
+            if holder in live:
+                running += count
+            elif status == "paused":
+                waiting += count
+            else:
+                queued += count
+        wait = 0.0 if oldest is None else max(0.0, time.time() - oldest)
+        return Counts(queued, running, waiting, wait, int(unsent or 0), refused)
 
     def create_run(self, run: Run) -> Run:
         with self.database.write() as query:

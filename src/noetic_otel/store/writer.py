@@ -50,7 +50,7 @@ class SqlWriter:
         self._base = key_range(lease.key)[0]
         self._attempt = run.attempt
         self._heeded = (nudges, time.time(), lease.key)
-        self._span_count = span_count
+        self._span_count: int | None = span_count
         self._commits = 0
         # Knowing each path's key spares the table an index, and each commit a page.
         self._start_keys: dict[str, int] | None = None
@@ -64,11 +64,12 @@ class SqlWriter:
             first = span_rows.latest_attempt_start(query, self.lease.key)
         if not spans:
             return None
+        attempt = spans[0].attributes.get(attrs.ATTEMPT)
         count, last_sign = 0, 0
         finished = span_rows.scan(self._database, self.lease.key, first)
         for group in (spans, (span for _, span in finished)):
             for span in group:
-                if span.attributes.get(attrs.ATTEMPT, self._attempt) != self._attempt:
+                if span.attributes.get(attrs.ATTEMPT, attempt) != attempt:
                     continue
                 count = max(count, span.attributes.get(attrs.SPAN_SEQ, -1) + 1)
                 last_sign = max(
@@ -110,6 +111,9 @@ class SqlWriter:
                 add(("DELETE FROM noetic_progress WHERE id = ?", (base + 1 + number,)))
             if commit.tally is not None:
                 add((_PUT_PROGRESS, (base, *pack(commit.tally))))
+            if self._span_count is None:
+                with self._database.read() as query:
+                    self._span_count = span_rows.count(query, self.lease.key)
             key = base + self._span_count
             if commit.resource is not None:
                 add((_PUT_RESOURCE, (key, *pack_text(commit.resource))))
@@ -118,6 +122,8 @@ class SqlWriter:
                 key += 1
             if commit.run is not None or commit.requests or commit.lines or commit.values:
                 statements += self._rare_statements(commit)
+            # Unknown until `apply` returns: a KeyboardInterrupt may come just after its COMMIT.
+            self._span_count = None
             self._database.apply(self.lease, self._commits + 1, statements, commit.sync)
             self._commits += 1
             self._span_count = key - base

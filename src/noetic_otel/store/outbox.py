@@ -1,0 +1,133 @@
+"""Which spans are still to be exported: each run has a mark, and all before it have been sent."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from threading import Lock
+
+from noetic_otel.store import span_rows
+from noetic_otel.store.database import Database, Query
+from noetic_otel.store.leases import Leases
+from noetic_otel.store.records import Parcel
+from noetic_otel.store.schema import MAY_HAVE_UNSENT, ROW_BITS, key_range
+
+_BASE = f"noetic_runs.id * {1 << ROW_BITS}"
+UNSENT = f"""(CASE WHEN sampled = 1 THEN COALESCE((
+    SELECT MAX(span.id) + 1 - {_BASE} - shipped FROM noetic_spans AS span
+    WHERE span.id >= {_BASE} + shipped AND span.id < {_BASE} + {1 << ROW_BITS}), 0) ELSE 0 END)"""
+"""How many of a run's spans lie past its mark, as an expression on ``noetic_runs``."""
+
+
+class SqlOutbox:
+    def __init__(self, database: Database, leases: Leases) -> None:
+        self._database = database
+        self._leases = leases
+        self._taken: set[str] = set()
+        self._lock = Lock()
+
+    def backlog(self) -> list[str]:
+        with self._database.read() as query:
+            rows = query(
+                f"SELECT run_id, holder FROM noetic_runs WHERE {MAY_HAVE_UNSENT} AND {UNSENT} > 0"
+                " ORDER BY id"
+            )
+            live = self._leases.live(query, [holder for _, holder in rows])
+        return [run_id for run_id, holder in rows if holder not in live]
+
+    def take(self, run_ids: Sequence[str], max_spans: int, max_bytes: int) -> list[Parcel]:
+        me = self._database.presence.me()
+        parcels: list[Parcel] = []
+        with self._lock:
+            claims = self._claim(run_ids, max_spans, me)
+            self._taken.update(run_id for run_id, claim in claims.items() if claim)
+        try:
+            for run_id in run_ids:
+                if run_id not in claims:
+                    continue
+                claim = claims[run_id]
+                parcel = Parcel(run_id, more=claim != (), taken=bool(claim))
+                parcels.append(parcel)
+                if claim:
+                    max_bytes -= self._fill(parcel, *claim, max_spans, max_bytes)
+                    max_spans -= len(parcel.spans)
+        except BaseException:
+            self._taken.difference_update(run_id for run_id, claim in claims.items() if claim)
+            raise
+        return parcels
+
+    def settle(self, marks: Mapping[str, int], refused: int = 0) -> None:
+        try:
+            with self._database.write() as query:
+                for run_id in sorted(marks):
+                    _advance(query, run_id, marks[run_id])
+                if refused:
+                    query("UPDATE noetic_meta SET refused = refused + ?", (refused,))
+        finally:
+            self._taken.difference_update(marks)
+
+    def skip(self, run_id: str, keep: int = 0) -> int:
+        with self._database.write() as query:
+            sql = f"SELECT shipped, {UNSENT} FROM noetic_runs WHERE run_id = ?"
+            for shipped, unsent in query(sql, (run_id,)):
+                if unsent > keep:
+                    _advance(query, run_id, shipped + unsent - keep)
+                return int(min(unsent, keep))
+        return 0
+
+    def _claim(
+        self, run_ids: Sequence[str], max_spans: int, me: str
+    ) -> dict[str, tuple[int, int] | tuple[()] | None]:
+        """Each run's key and mark; ``()`` if it has nothing, ``None`` if somebody else has it."""
+        claims: dict[str, tuple[int, int] | tuple[()] | None] = dict.fromkeys(run_ids, ())
+        with self._database.write() as query:
+            found = query(
+                f"SELECT run_id, id, shipped, shipper, {UNSENT} FROM noetic_runs"
+                f" WHERE run_id IN ({', '.join('?' * len(run_ids))}) ORDER BY id",
+                run_ids,
+            )
+            live = self._leases.live(query, [row[3] for row in found]) - {me}
+            for run_id, key, shipped, shipper, unsent in found:
+                if unsent <= 0:
+                    continue
+                claims[run_id] = None
+                if max_spans <= 0:
+                    del claims[run_id]
+                elif shipper not in live and run_id not in self._taken:
+                    unchanged = "id = ? AND shipped = ? AND COALESCE(shipper, '') = ?"
+                    lock = self._database.lock_rows
+                    sql = f"SELECT 1 FROM noetic_runs WHERE {unchanged}{lock}"
+                    if query(sql, (key, shipped, shipper or "")):
+                        query("UPDATE noetic_runs SET shipper = ? WHERE id = ?", (me, key))
+                        claims[run_id] = (key, shipped)
+                        max_spans -= unsent
+        return claims
+
+    def _fill(self, parcel: Parcel, key: int, mark: int, max_spans: int, max_bytes: int) -> int:
+        """Read spans into the parcel, and give their size. The last may pass ``max_bytes``."""
+        base, last = key_range(key)
+        rows, size = [], 0
+        parcel.end = mark
+        with self._database.read() as query:
+            while parcel.more and len(rows) < max_spans and size < max_bytes:
+                page = span_rows.page(query, base + parcel.end, last)
+                for row in page:
+                    if len(rows) >= max_spans or size >= max_bytes:
+                        break
+                    rows.append(row)
+                    size += len(row[2]) if isinstance(row[2], bytes) else 0
+                    parcel.end = row[0] - base + 1
+                else:
+                    parcel.more = len(page) == span_rows.PAGE
+            resources = span_rows.resources(query, key, base + mark, base + parcel.end)
+        for position, span in span_rows.decode(rows, resources):
+            parcel.positions.append(position - base)
+            parcel.spans.append(span)
+        return size
+
+
+def _advance(query: Query, run_id: str, mark: int) -> None:
+    query(
+        "UPDATE noetic_runs SET shipper = NULL,"
+        " shipped = CASE WHEN shipped < ? THEN ? ELSE shipped END WHERE run_id = ?",
+        (mark, mark, run_id),
+    )

@@ -1,0 +1,203 @@
+"""The thread that empties the store's outbox into an OTLP endpoint, at least once.
+
+It holds one batch at a time, and the store holds the rest, so there is no queue to overflow.
+"""
+
+from __future__ import annotations
+
+import atexit
+import math
+import os
+import threading
+import time
+from collections.abc import Callable
+from itertools import islice
+
+from noetic_otel.conventions.span import Span
+from noetic_otel.errors import StoreError
+from noetic_otel.store import Store
+from noetic_otel.store.records import Parcel
+from noetic_otel.telemetry.delivery import (
+    MAX_BATCH_SPANS,
+    Courier,
+    Delivery,
+    advice,
+    log,
+    pause_after,
+)
+from noetic_otel.telemetry.endpoint import Endpoint
+from noetic_otel.telemetry.transport import Reply
+
+SWEEP_SECONDS = 15.0
+"""How often it looks for what other processes left unsent."""
+_RUNS_PER_BATCH = 200
+_QUIET_FAILURES = 3
+_REPORT_SECONDS = 60.0
+
+
+class Shipper:
+    def __init__(self, store: Store, endpoint: Endpoint, prepare: Callable[[Span], Span]) -> None:
+        self._store = store
+        self._endpoint = endpoint
+        self._prepare = prepare
+        self._delay = _schedule_delay()
+        self._start()
+        atexit.register(self.close)
+
+    def notice(self, run_id: str) -> None:
+        """The run has new spans."""
+        if self._pid != os.getpid():
+            self._start()
+        self._noticed.add(run_id)
+
+    def close(self, patience: float = 30.0, limit: float = math.inf) -> None:
+        """Ship the backlog, for as long as there is progress, and at most ``limit`` seconds."""
+        atexit.unregister(self.close)
+        if self._pid != os.getpid() or self._stopped:
+            return
+        self._progress_at = began = time.monotonic()
+        self._closing = True
+        self._wake.set()
+        try:
+            while self._thread.is_alive():
+                left = min(self._progress_at + patience, began + limit) - time.monotonic()
+                if left <= 0:
+                    break
+                self._thread.join(min(left, 1.0))
+        finally:
+            self.stop()
+        self._report_refusals()
+        if self._due or self._noticed:
+            self._report_leftovers()
+
+    def stop(self) -> None:
+        """Send no more, and do not wait. A request in flight may still arrive."""
+        atexit.unregister(self.close)
+        self._stopped = True
+        self._wake.set()
+
+    def _start(self) -> None:
+        self._pid = os.getpid()
+        self._noticed: set[str] = set()
+        self._due: dict[str, None] = {}
+        """The runs that may have unsent spans, in the order of their turns."""
+        self._wake = threading.Event()
+        self._closing = self._stopped = False
+        self._progress_at = 0.0
+        self._failure: Reply | None = None
+        self._refused, self._refusal, self._reported_at = 0, "", -math.inf
+        self._thread = threading.Thread(target=self._work, name="noetic-otel-shipper", daemon=True)
+        self._thread.start()
+
+    def _work(self) -> None:
+        courier = Courier(self._endpoint)
+        sweep_at, failures = 0.0, 0
+        try:
+            while not self._stopped:
+                closing = self._closing
+                try:
+                    if time.monotonic() >= sweep_at:
+                        self._due.update(dict.fromkeys(self._store.outbox.backlog()))
+                        sweep_at = time.monotonic() + SWEEP_SECONDS
+                    while self._noticed:
+                        self._due[self._noticed.pop()] = None
+                    delivery = self._ship(courier) if self._due else Delivery()
+                except StoreError as error:
+                    if error.code == "STORE_CLOSED":
+                        return
+                    delivery = Delivery(failure=Reply("unreachable", error.message))
+                except Exception as error:
+                    log.debug("The shipper failed.", exc_info=True)
+                    delivery = Delivery(failure=Reply("unreachable", type(error).__name__))
+                if delivery.done:
+                    failures, self._progress_at = 0, time.monotonic()
+                self._failure = failure = delivery.failure
+                if failure is not None:
+                    if closing and failure.verdict != "busy":
+                        return
+                    failures += 1
+                    if failures == _QUIET_FAILURES and not closing:
+                        log.warning("%s They wait in the store.", self._trouble("Spans"))
+                    self._sleep(pause_after(failures, failure))
+                elif not self._due:
+                    if closing and not self._noticed:
+                        return
+                    self._sleep(0.0 if closing else self._delay)
+                elif not delivery.done:
+                    self._sleep(0.05 if closing else self._delay)
+        finally:
+            courier.close()
+
+    def _sleep(self, seconds: float) -> None:
+        if self._wake.wait(seconds):
+            self._wake.clear()
+
+    def _ship(self, courier: Courier) -> Delivery:
+        run_ids = list(islice(self._due, _RUNS_PER_BATCH))
+        parcels = self._store.outbox.take(run_ids, MAX_BATCH_SPANS, courier.max_bytes)
+        delivery = Delivery()
+        try:
+            spans = [self._prepare(span) for parcel in parcels for span in parcel.spans]
+            delivery = courier.deliver(spans)
+        finally:
+            self._settle(parcels, delivery)
+        if delivery.refused:
+            self._refused += delivery.refused
+            self._refusal = delivery.reason
+            if time.monotonic() > self._reported_at + _REPORT_SECONDS:
+                self._report_refusals()
+        return delivery
+
+    def _settle(self, parcels: list[Parcel], delivery: Delivery) -> None:
+        marks, unfinished, done = {}, set(), delivery.done
+        for parcel in parcels:
+            whole = done >= len(parcel.spans)
+            if parcel.taken:
+                marks[parcel.run_id] = parcel.end if whole else parcel.positions[done]
+            if parcel.more or not whole:
+                unfinished.add(parcel.run_id)
+            done = max(0, done - len(parcel.spans))
+        if marks:
+            self._store.outbox.settle(marks, delivery.refused)
+        for parcel in parcels:
+            # To the back of the line, so that one busy run cannot starve the others.
+            if parcel.run_id in unfinished:
+                self._due[parcel.run_id] = self._due.pop(parcel.run_id)
+            else:
+                del self._due[parcel.run_id]
+
+    def _trouble(self, subject: str) -> str:
+        failure = self._failure or Reply("busy", "no answer in time")
+        return (
+            f"{subject} could not be sent to {self._endpoint}: {failure.detail.rstrip('.')}."
+            f" {advice(self._endpoint, failure)}"
+        )
+
+    def _report_leftovers(self) -> None:
+        try:
+            unsent = self._store.counts().unsent
+        except StoreError:
+            subject = "Some spans"
+        else:
+            if not unsent:
+                return
+            subject = f"{unsent:,} span{'s' * (unsent != 1)}"
+        log.warning("%s They stay in the store, and go out next time.", self._trouble(subject))
+
+    def _report_refusals(self) -> None:
+        refused, self._refused = self._refused, 0
+        if refused:
+            self._reported_at = time.monotonic()
+            log.warning(
+                "%s refused %d span%s for good (%s). The store keeps its copies, and"
+                " `noetic-otel export --endpoint` sends a run again.",
+                self._endpoint,
+                refused,
+                "s" * (refused != 1),
+                self._refusal,
+            )
+
+
+def _schedule_delay() -> float:
+    text = os.environ.get("OTEL_BSP_SCHEDULE_DELAY", "").strip()
+    return min(max(int(text), 10), 3_600_000) / 1000 if text.isdecimal() else 0.5

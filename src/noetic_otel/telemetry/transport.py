@@ -1,0 +1,242 @@
+"""One OTLP request over HTTP or gRPC, and what its reply means.
+
+The SDK's exporters answer only yes or no, and yes to a partial success. An outbox must know whether
+to wait, to split the batch or to report a loss, so it makes the call itself.
+"""
+
+from __future__ import annotations
+
+import gzip
+import http.client
+import socket
+import ssl
+import time
+import urllib.error
+import urllib.request
+import zlib
+from email.utils import parsedate_to_datetime
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Protocol
+
+from noetic_otel.telemetry.endpoint import Endpoint
+
+Verdict = Literal["accepted", "busy", "unreachable", "too_large", "bad_data", "misdirected"]
+
+_PROTOBUF = "application/x-protobuf"
+_MAX_REPLY_BYTES = 64 << 10
+_USER_AGENT = "noetic-otel"
+
+
+class Reply(NamedTuple):
+    verdict: Verdict
+    """``busy`` may pass by itself. ``unreachable`` and ``misdirected`` need somebody to act."""
+    detail: str = ""
+    rejected: int = 0
+    """How many spans of an accepted request the endpoint dropped."""
+    retry_after: float = 0.0
+
+
+class Transport(Protocol):
+    def post(self, body: bytes) -> Reply: ...
+
+    def close(self) -> None: ...
+
+
+def connect(endpoint: Endpoint) -> Transport:
+    """No connection is opened before the first request."""
+    return _Grpc(endpoint) if endpoint.protocol == "grpc" else _Http(endpoint)
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """A redirected POST becomes a GET, and a login page's 200 would pass for a delivery."""
+
+    def redirect_request(self, *_: Any, **__: Any) -> None:
+        return None
+
+
+class _Http:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._opener: urllib.request.OpenerDirector | None = None
+
+    def post(self, body: bytes) -> Reply:
+        endpoint = self._endpoint
+        headers = {"user-agent": _USER_AGENT, **endpoint.headers, "content-type": _PROTOBUF}
+        if endpoint.compression != "none":
+            headers["content-encoding"] = endpoint.compression
+            body = (gzip if endpoint.compression == "gzip" else zlib).compress(body, 1)
+        request = urllib.request.Request(endpoint.url, body, headers, method="POST")
+        try:
+            try:
+                response = self._open().open(request, timeout=endpoint.timeout)
+            except urllib.error.HTTPError as refusal:
+                response = refusal
+            with response:
+                return _http_reply(
+                    response.status, response.headers, response.read(_MAX_REPLY_BYTES)
+                )
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            return _http_fault(error.reason if isinstance(error, urllib.error.URLError) else error)
+
+    def close(self) -> None:
+        """Each request has its own connection."""
+
+    def _open(self) -> urllib.request.OpenerDirector:
+        if self._opener is None:
+            handlers: list[urllib.request.BaseHandler] = [_NoRedirects()]
+            endpoint = self._endpoint
+            if endpoint.secure:
+                context = ssl.create_default_context(cafile=endpoint.certificate)
+                if endpoint.client_certificate:
+                    context.load_cert_chain(endpoint.client_certificate, endpoint.client_key)
+                handlers.append(urllib.request.HTTPSHandler(context=context))
+            self._opener = urllib.request.build_opener(*handlers)
+        return self._opener
+
+
+def _http_reply(status: int, headers: http.client.HTTPMessage, body: bytes) -> Reply:
+    content_type = headers.get_content_type()
+    if 200 <= status < 300:
+        if content_type == "text/html" and body:
+            return Reply("misdirected", "it answers with a web page")
+        return _accepted(body) if content_type == _PROTOBUF else Reply("accepted")
+    detail = f"HTTP {status}"
+    if message := _status_message(body, content_type):
+        detail += f": {message}"
+    if status in (408, 429) or status >= 500:
+        return Reply("busy", detail, retry_after=_retry_after(headers.get("retry-after", "")))
+    if status == 413:
+        return Reply("too_large", detail)
+    return Reply("bad_data" if status in (400, 422) else "misdirected", detail)
+
+
+def _http_fault(error: object) -> Reply:
+    if isinstance(error, TimeoutError):
+        return Reply("busy", "no answer in time")
+    if isinstance(error, ConnectionRefusedError):
+        return Reply("unreachable", "nothing is listening")
+    if isinstance(error, socket.gaierror):
+        return Reply("unreachable", "the host's name is unknown")
+    if isinstance(error, BrokenPipeError | ConnectionResetError | ssl.SSLEOFError):
+        return Reply("busy", "the connection was cut")
+    if isinstance(error, ssl.SSLError):
+        return Reply("misdirected", f"TLS failed: {_plain(str(error))}")
+    if isinstance(error, http.client.BadStatusLine):
+        return Reply("misdirected", "it does not answer in HTTP/1")
+    if isinstance(error, http.client.IncompleteRead):
+        return Reply("busy", "the connection was cut")
+    return Reply("unreachable", getattr(error, "strerror", None) or type(error).__name__)
+
+
+def _retry_after(header: str) -> float:
+    if header.strip().isdecimal():
+        return float(header)
+    try:
+        return max(0.0, parsedate_to_datetime(header).timestamp() - time.time())
+    except ValueError:
+        return 0.0
+
+
+def _status_message(body: bytes, content_type: str) -> str:
+    if content_type != _PROTOBUF:
+        return "" if content_type == "text/html" else _plain(body.decode(errors="replace"))
+    from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
+
+    return _plain(_decode(Status(), body).message)
+
+
+def _accepted(body: bytes) -> Reply:
+    if body in (b"", b"\x0a\x00"):
+        return Reply("accepted")
+    from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
+
+    partial = _decode(ExportTraceServiceResponse(), body).partial_success
+    return Reply("accepted", _plain(partial.error_message), max(0, partial.rejected_spans))
+
+
+def _decode(message: Any, body: bytes) -> Any:
+    from google.protobuf.message import DecodeError
+
+    try:
+        message.ParseFromString(body)
+    except DecodeError:
+        message.Clear()
+    return message
+
+
+def _plain(text: str) -> str:
+    """A server's words, fit for a log line."""
+    return " ".join("".join(c if c.isprintable() else " " for c in text[:300]).split())
+
+
+class _Grpc:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._channel: Any = None
+
+    def post(self, body: bytes) -> Reply:
+        import grpc  # type: ignore[import-untyped]
+
+        endpoint = self._endpoint
+        if self._channel is None:
+            self._channel = self._open(grpc)
+        export = self._channel.unary_unary(
+            "/opentelemetry.proto.collector.trace.v1.TraceService/Export"
+        )
+        try:
+            return _accepted(
+                export(body, timeout=endpoint.timeout, metadata=tuple(endpoint.headers.items()))
+            )
+        except grpc.RpcError as error:
+            reply = _grpc_fault(error)
+        if reply.verdict in ("unreachable", "misdirected"):
+            # A channel has a back-off of its own, and would go on failing once the server is up.
+            self.close()
+        return reply
+
+    def close(self) -> None:
+        channel, self._channel = self._channel, None
+        if channel is not None:
+            channel.close()
+
+    def _open(self, grpc: Any) -> Any:
+        endpoint = self._endpoint
+        compression = {"gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}
+        options = [("grpc.primary_user_agent", _USER_AGENT), ("grpc.use_local_subchannel_pool", 1)]
+        settings = (options, compression.get(endpoint.compression))
+        # The scheme keeps a host called "unix" or "xds" from being read as one.
+        target = f"dns:///{endpoint.url}"
+        if not endpoint.secure:
+            return grpc.insecure_channel(target, *settings)
+        files = (endpoint.certificate, endpoint.client_key, endpoint.client_certificate)
+        pems = [Path(file).read_bytes() if file else None for file in files]
+        return grpc.secure_channel(target, grpc.ssl_channel_credentials(*pems), *settings)
+
+
+def _grpc_fault(error: Any) -> Reply:
+    code, words = error.code().name, error.details() or ""
+    detail = f"gRPC {code}: {_plain(words)}"
+    if code == "UNAVAILABLE" and "Connection refused" in words:
+        return Reply("unreachable", "nothing is listening")
+    if code == "UNAVAILABLE" and ("failed to connect" in words or "resol" in words):
+        return Reply("unreachable", detail)
+    if code == "RESOURCE_EXHAUSTED" and "larger than max" in words:
+        return Reply("too_large", detail)
+    if code == "INVALID_ARGUMENT":
+        return Reply("bad_data", detail)
+    if code in ("UNAUTHENTICATED", "PERMISSION_DENIED", "UNIMPLEMENTED", "NOT_FOUND"):
+        return Reply("misdirected", detail)
+    return Reply("busy", detail, retry_after=_retry_delay(error.trailing_metadata() or ()))
+
+
+def _retry_delay(metadata: Any) -> float:
+    from google.rpc.error_details_pb2 import RetryInfo  # type: ignore[import-untyped]
+    from google.rpc.status_pb2 import Status
+
+    info = RetryInfo()
+    for key, value in metadata:
+        if key == "grpc-status-details-bin":
+            for detail in _decode(Status(), value).details:
+                if detail.Is(RetryInfo.DESCRIPTOR):
+                    _decode(info, detail.value)
+    return float(info.retry_delay.seconds + info.retry_delay.nanos / 1e9)
