@@ -246,7 +246,9 @@ def as_kept_by(form, spans):
 
 def exactly(spans):
     """For comparing: unlike ``==``, this tells 0 from 0.0 and False, and matches NaN."""
-    return sorted(msgspec.msgpack.encode(s, order="sorted") for s in spans)
+    return sorted(
+        repr(msgspec.to_builtins(s, order="sorted", builtin_types=[bytes])) for s in spans
+    )
 
 
 def read(*sources, **options):

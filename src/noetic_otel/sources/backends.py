@@ -84,18 +84,26 @@ class Jaeger:
         """Some storage back ends search across services, and the others need each one named."""
         if search.condition:
             reply = self._ask(search, None)
-            if reply.status == 200 and (ids := self._trace_ids(reply)):
-                return Found(ids, len(ids) >= search.limit)
-        found: dict[str, None] = {}
+            if reply.status == 200 and (across := self._found(reply, search)).trace_ids:
+                return across
+        trace_ids: dict[str, None] = {}
+        truncated = False
         for service in self._services:
+            if len(trace_ids) >= search.limit:
+                return Found(list(trace_ids), True)
             if search.condition or service not in _JAEGER_ITSELF:
-                found |= dict.fromkeys(self._trace_ids(self._ask(search, service)))
-            if len(found) >= search.limit:
-                return Found(list(found), True)
-        return Found(list(found), False)
+                found = self._found(self._ask(search, service), search)
+                trace_ids |= dict.fromkeys(found.trace_ids)
+                truncated = truncated or found.truncated
+        return Found(list(trace_ids), truncated)
 
-    def _trace_ids(self, reply: Reply) -> list[str]:
-        return list(dict.fromkeys(span.trace_id for span in self._client.spans(reply)))
+    def _found(self, reply: Reply, search: Search) -> Found:
+        spans = self._client.spans(reply)
+        truncated = len({span.trace_id for span in spans}) >= search.limit
+        if search.condition:
+            key, value = search.condition
+            spans = [span for span in spans if span.attributes.get(key) == value]
+        return Found(list(dict.fromkeys(span.trace_id for span in spans)), truncated)
 
     def _ask(self, search: Search, service: str | None) -> Reply:
         tags = None
@@ -115,10 +123,15 @@ class Jaeger:
             )
             if reply.status != 400 or b"query.start_time_min" not in reply.body:
                 return reply
-            # Releases that know only these older names may ignore attributes in API v3. They all
-            # still have the UI's search.
             self._filters_in_v3 = False
-        return self._get(
+        return self._ask_older_release(search, service, tags)
+
+    def _ask_older_release(self, search: Search, service: str | None, tags: str | None) -> Reply:
+        """Its API v3 may ignore attributes, so the UI's search comes first.
+
+        That one fails outright if a trace holds a NaN, which leaves sifting the latest traces.
+        """
+        reply = self._get(
             "/api/traces",
             {
                 "service": service,
@@ -126,6 +139,19 @@ class Jaeger:
                 "start": search.start * 1_000_000,
                 "end": search.end * 1_000_000,
                 "limit": search.limit,
+            },
+        )
+        if reply.status not in (404, 500):
+            return reply
+        return self._get(
+            "/api/v3/traces",
+            {
+                "query.service_name": service,
+                "query.attributes": tags,
+                "query.start_time_min": _rfc3339(search.start),
+                "query.start_time_max": _rfc3339(search.end),
+                "query.num_traces": search.limit,
+                "query.raw_traces": "true",
             },
         )
 
