@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import io
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Annotated
@@ -19,10 +18,7 @@ BAD_USAGE = 2
 
 
 def run(arguments: list[str], commands: Commands, groups: Sequence[str]) -> None:
-    for stream in (sys.stdout, sys.stderr):
-        # A trace may hold text that the terminal's encoding lacks.
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+    terminal.tolerate_any_encoding()
     if arguments and arguments[0] in commands:
         commands = {arguments[0]: commands[arguments[0]]}
     elif arguments == ["--version"]:

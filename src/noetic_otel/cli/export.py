@@ -63,7 +63,8 @@ def _send(spans: Iterable[Span], url: str) -> tuple[int, str]:
     if delivery.refused:
         raise UsageError(
             "SPANS_REFUSED",
-            f"{endpoint} refused {delivery.refused:,} of {delivery.done:,} spans: {delivery.reason}.",
+            f"{endpoint} refused {delivery.refused:,} of {delivery.done:,} spans:"
+            f" {delivery.reason}.",
             "The others arrived. Raise the endpoint's limits, or write a file with -o.",
         )
     return delivery.done, str(endpoint)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 PANEL = "Which runs"
 
 RunsArgument = Annotated[
-    list[str] | None, typer.Argument(metavar="[RUN]...", help="Only these runs. Default: all.")
+    list[str] | None, typer.Argument(metavar="RUN...", help="Only these runs. Default: all.")
 ]
 StatusOption = Annotated[
     list[str] | None,

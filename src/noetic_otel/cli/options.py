@@ -26,7 +26,7 @@ StoreOption = Annotated[
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 RunArgument = Annotated[
     str | None,
-    typer.Argument(metavar="[RUN]", help="A run id or trace id. Optional if there is only one."),
+    typer.Argument(metavar="RUN", help="A run id or trace id. Optional if there is only one."),
 ]
 
 

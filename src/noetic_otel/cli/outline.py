@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from noetic_otel.cli import words
 from noetic_otel.cli.remarks import BAD, DIM, WARN, Remark, remarks
-from noetic_otel.cli.terminal import Line, Piece, safe
+from noetic_otel.cli.terminal import Line, Piece
 from noetic_otel.conventions import attrs
 from noetic_otel.rebuild import Attempt, Audit, Node, Run
 from noetic_otel.rebuild.cost import NO_USAGE, total
@@ -192,7 +192,7 @@ class Outline:
             yield _MARKS.get(node.outcome, "-") + " ", style
         else:
             yield ("! ", WARN) if self._notable[node.index] else ("· ", DIM)
-        yield safe(node.span.name, 80), "cyan" if node.outcome == "replayed" else ""
+        yield _shortened(node.span.name), "cyan" if node.outcome == "replayed" else ""
         if len(row) > 1:
             self.hid_spans = True
             yield f" \N{MULTIPLICATION SIGN}{len(row):,}", "bold"
@@ -240,6 +240,11 @@ class Outline:
             self._remarks[head.index] = [remark for remark in own if remark.label != head.outcome]
             line += self._remarks_of([head])
         return line
+
+
+def _shortened(name: str) -> str:
+    """Long names are mostly dotted paths, whose end says the most."""
+    return name if len(name) <= 72 else f"{name[:23]}…{name[-48:]}"
 
 
 def _seconds(node: Node) -> float:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import codecs
+import io
 import os
 import re
 import sys
@@ -27,6 +29,25 @@ _UNSAFE = re.compile(
     "[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 )
 _UNSAFE_IN_JSON = re.compile("[\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
+
+
+_PLAIN = dict(
+    zip("│├└─✓✗↺‖·…→\N{MULTIPLICATION SIGN}", [*"||`-+x<=.", "...", "->", "x"], strict=True)
+)
+
+
+def tolerate_any_encoding() -> None:
+    """Where the output's encoding lacks a character, draw in ASCII and escape the rest."""
+
+    def stand_in(error: UnicodeError) -> tuple[str, int]:
+        assert isinstance(error, UnicodeEncodeError)
+        lacking = error.object[error.start : error.end]
+        return "".join(_PLAIN.get(char) or ascii(char)[1:-1] for char in lacking), error.end
+
+    codecs.register_error("noetic_otel", stand_in)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="noetic_otel")
 
 
 def safe(text: object, limit: int | None = None) -> str:

@@ -32,7 +32,7 @@ def many(number: int, noun: str, plural: str = "") -> str:
 
 def duration(seconds: float) -> str:
     if seconds < 0.00995:
-        return f"{seconds * 1000:.1f} ms" if seconds >= 0.00005 else "0 ms"
+        return f"{seconds * 1000:.1f} ms" if seconds >= 0.00005 else "<0.1 ms"
     if seconds < 0.9995:
         return f"{seconds * 1000:.0f} ms"
     if seconds < 59.95:

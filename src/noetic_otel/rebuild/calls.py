@@ -23,8 +23,18 @@ def count_calls(nodes: list[Node]) -> list[Node]:
         node.usage = dialects.reported_usage(node.span.attributes)
     if any(node.seq is None for node in reports):
         _drop_nested_reports(nodes)
+        _drop_delegated_totals(nodes)
         _drop_sibling_reports([node for node in reports if node.usage])
     return [node for node in reports if node.usage]
+
+
+def subtree_usage(nodes: list[Node]) -> list[Usage | None]:
+    """For each node, what the calls at or under it used."""
+    totals = [node.usage for node in nodes]
+    for node in reversed(nodes):
+        if node.parent >= 0 and (usage := totals[node.index]):
+            totals[node.parent] = usage + (totals[node.parent] or NO_USAGE)
+    return totals
 
 
 def _drop_nested_reports(nodes: list[Node]) -> None:
@@ -51,6 +61,18 @@ def _drop_nested_reports(nodes: list[Node]) -> None:
         if usage and call.usage and not others and _same_tokens(usage, call.usage):
             pairs = zip(astuple(call.usage), astuple(usage), strict=True)
             call.usage = Usage(*(theirs if ours is None else ours for ours, theirs in pairs))
+
+
+def _drop_delegated_totals(nodes: list[Node]) -> None:
+    """An agent whose own calls report nothing may still be adding up its sub-agents'."""
+    below: dict[int, Usage] = {}
+    for node in reversed(nodes):
+        delegated = below.pop(node.index, None)
+        if node.usage and delegated and node.seq is None and dialects.role(node.span) != "model":
+            node.usage = None if _same_tokens(node.usage, delegated) else node.usage
+        for usage in (node.usage, delegated):
+            if usage:
+                below[node.parent] = usage + below.get(node.parent, NO_USAGE)
 
 
 def _drop_sibling_reports(reports: list[Node]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import groupby
@@ -13,7 +12,7 @@ from msgspec import Struct
 from noetic_otel.conventions import attrs, names
 from noetic_otel.conventions.span import Span
 from noetic_otel.rebuild import dialects
-from noetic_otel.rebuild.calls import count_calls
+from noetic_otel.rebuild.calls import count_calls, subtree_usage
 from noetic_otel.rebuild.commits import Books, balance, in_commit_order
 from noetic_otel.rebuild.cost import NO_USAGE, Cost, Usage
 from noetic_otel.rebuild.gaps import Anomaly, Gap, anomalies, foreign_gaps, runtime_gaps
@@ -88,9 +87,11 @@ class Run(Struct, frozen=True, eq=False, dict=True):
             at = self.nodes[at].end
 
     def usage_under(self, node: Node) -> Usage:
-        first = bisect_left(self.calls, node.index, key=attrgetter("index"))
-        last = bisect_left(self.calls, node.end, key=attrgetter("index"))
-        return sum((call.usage for call in self.calls[first:last] if call.usage), NO_USAGE)
+        return self._subtree_usage[node.index] or NO_USAGE
+
+    @cached_property
+    def _subtree_usage(self) -> list[Usage | None]:
+        return subtree_usage(self.nodes)
 
     def cost(self, node: Node) -> Cost:
         """What the span took and spent, with everything under it."""

@@ -14,6 +14,8 @@ from noetic_otel.conventions import attrs, names
 from noetic_otel.conventions.span import ERROR, Span
 from noetic_otel.rebuild.node import Node, read_nodes
 
+_ROUNDING_NS = 1000
+
 
 class Tree(Struct):
     nodes: list[Node]
@@ -76,16 +78,15 @@ def distinct(spans: Iterable[Span]) -> tuple[list[Span], list[Span], list[Span]]
     if len({span.span_id for span in listed}) == len(listed):
         return listed, [], []
     # A back end may reorder events, round times and add attributes, so copies need not be equal.
-    kept: dict[tuple[str, str, int, str, str], Span] = {}
-    repeated = []
-    for span in listed:
-        key = (span.trace_id, span.span_id, span.start_ns // 1000, span.name, span.parent_id or "")
-        if (first := kept.get(key)) is not None:
-            repeated.append(span)
-            if first == span or _fullness(first) >= _fullness(span):
-                continue
-        kept[key] = span
-    once = [kept[key] for key in sorted(kept)]
+    listed.sort(key=lambda span: (_identity(span), span.start_ns))
+    once, repeated = listed[:1], []
+    for before, span in pairwise(listed):
+        if span.start_ns - before.start_ns > _ROUNDING_NS or _identity(span) != _identity(before):
+            once.append(span)
+            continue
+        repeated.append(span)
+        if span != once[-1] and _fullness(span) > _fullness(once[-1]):
+            once[-1] = span
     clashes = [
         span
         for before, span in pairwise(once)
@@ -94,8 +95,12 @@ def distinct(spans: Iterable[Span]) -> tuple[list[Span], list[Span], list[Span]]
     return once, repeated, clashes
 
 
-def _fullness(span: Span) -> tuple[int, int, int, str]:
-    return span.end_ns // 1000, len(span.events), len(span.attributes), repr(span)
+def _identity(span: Span) -> tuple[str, str, str, str]:
+    return span.trace_id, span.span_id, span.name, span.parent_id or ""
+
+
+def _fullness(span: Span) -> tuple[bool, int, int, str]:
+    return span.end_ns > 0, len(span.events), len(span.attributes), repr(span)
 
 
 def _foreign(node: Node) -> Node:

@@ -1,0 +1,88 @@
+"""Each model call counts once, in every dialect."""
+
+import pytest
+
+from noetic_otel.rebuild import Usage, rebuild_run
+from tests.support.traces import chat, span
+
+AGENT = {"gen_ai.operation.name": "invoke_agent"}
+TOOL = {"gen_ai.operation.name": "execute_tool"}
+
+
+def tokens(*spans):
+    usage = rebuild_run(spans).usage
+    return usage.input_tokens, usage.output_tokens
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ("gen_ai.usage.input_tokens", "gen_ai.usage.output_tokens"),
+        ("gen_ai.usage.prompt_tokens", "gen_ai.usage.completion_tokens"),
+        ("llm.token_count.prompt", "llm.token_count.completion"),
+        ("ai.usage.promptTokens", "ai.usage.completionTokens"),
+    ],
+)
+@pytest.mark.parametrize("figures", [(12, 3), ("12", "3"), (12.0, 3.0)])
+def test_spellings(keys, figures):
+    assert tokens(span(1, None, "call", dict(zip(keys, figures, strict=True)))) == (12, 3)
+
+
+def test_two_spellings_on_one_span_are_one_report():
+    assert tokens(chat(1, None, 10, 2, {"gen_ai.usage.prompt_tokens": 10})) == (10, 2)
+
+
+def test_the_typescript_runtime():
+    attributes = {
+        "gen_ai.usage.input_tokens": 9,
+        "gen_ai.usage.cached_input_tokens": 4,
+        "gen_ai.usage.cache_write_tokens": 1,
+        "gen_ai.cost": 0.5,
+    }
+    run = rebuild_run([span(1, None, "workflow.run"), span(2, 1, "llm.call", attributes)])
+    assert run.usage == Usage(9, None, 4, 1, 0.5)
+
+
+def test_equal_calls_stay_separate():
+    assert tokens(span(1), chat(2, 1, 10, 2), chat(3, 1, 10, 2)) == (20, 4)
+
+
+def test_an_agent_repeating_its_calls_adds_nothing():
+    assert tokens(chat(1, None, 30, 6, AGENT), chat(2, 1, 10, 2), chat(3, 1, 20, 4)) == (30, 6)
+
+
+def test_an_agent_counts_when_nothing_below_it_reports():
+    assert tokens(chat(1, None, 30, 6, AGENT), span(2, 1, "chat m")) == (30, 6)
+
+
+def test_wrappers_count_once_and_lend_what_only_they_know():
+    layers = [chat(1, None, 10, 2, {"gen_ai.cost": 0.25}), span(2, 1), chat(3, 2, 10, 2)]
+    run = rebuild_run([*layers, chat(4, 3, 10, 2)])
+    assert run.usage == Usage(10, 2, cost_usd=0.25)
+    assert len(run.calls) == 1
+
+
+def test_a_call_inside_a_tool_is_not_the_call_that_asked_for_the_tool():
+    assert tokens(chat(1, None, 10, 2), span(2, 1, "t", TOOL), chat(3, 2, 10, 2)) == (20, 4)
+
+
+def test_an_agent_total_that_includes_a_sub_agent_adds_nothing():
+    spans = [chat(1, None, 30, 6, AGENT), span(2, 1, "t", TOOL), chat(3, 2, 30, 6)]
+    assert tokens(*spans) == (30, 6)
+
+
+def test_two_libraries_side_by_side_share_a_response_id():
+    same = {"gen_ai.response.id": "r1"}
+    spans = [span(1), chat(2, 1, 10, 2, same, scope="a"), chat(3, 1, 10, 2, same, scope="b")]
+    assert tokens(*spans) == (10, 2)
+
+
+def test_a_server_that_reuses_response_ids_does_not_merge_calls():
+    same = {"gen_ai.response.id": "r1"}
+    spans = [span(1), chat(2, 1, 10, 2, same, scope="a"), chat(3, 1, 10, 2, same, scope="a")]
+    assert tokens(*spans) == (20, 4)
+
+
+@pytest.mark.parametrize("wrong", ["many", -1, float("nan"), [1], {"a": 1}, True, b"1", 1.5])
+def test_a_figure_that_is_no_count_is_not_reported(wrong):
+    assert tokens(chat(1, None, wrong, 2)) == (None, 2)
