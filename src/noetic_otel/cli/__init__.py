@@ -21,6 +21,9 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "diff": ("Ask questions", "diff:diff"),
     "advise": ("Ask questions", "advise:advise"),
     "check": ("Ask questions", "check:check"),
+    "prune": ("Operate runs", "maintenance:prune"),
+    "doctor": ("Set up", "doctor:doctor"),
+    "move": ("Set up", "maintenance:move"),
     # end of commands
 }
 

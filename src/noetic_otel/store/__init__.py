@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 
 from noetic_otel.errors import StoreError, UsageError, missing_extra
 from noetic_otel.store.protocol import Durability, Store, Writer
@@ -42,6 +43,9 @@ def open_sql_store(
         raise StoreError("STORE_LOCATION_INVALID", f"{location!r} names no store.", kinds)
     text = os.fspath(location)
     scheme, is_url, _ = text.partition("://")
+    if not is_url and re.search(r"^postgres(ql)?:/|(^|\s)(password|dbname)=", text):
+        # A mangled URL or a libpq string must not become a file that is named after a password.
+        raise StoreError("STORE_LOCATION_INVALID", "The store's URL is malformed.", kinds)
     if not is_url:
         return SqlStore(SqliteDatabase(text, durability, create))
     if scheme not in ("postgresql", "postgres"):

@@ -22,6 +22,7 @@ class Lease(NamedTuple):
     run_id: str
     key: int
     token: int
+    holder: str
     pid: int
     """A forked child inherits the object, and not the right."""
 
@@ -45,6 +46,9 @@ class Database(Protocol):
     lock_free_rows: str
     """The same, passing over rows that another transaction has locked."""
 
+    def select(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        """One statement that is safe to repeat, outside any transaction."""
+
     def read(self) -> AbstractContextManager[Query]:
         """A transaction that sees one instant."""
 
@@ -58,6 +62,12 @@ class Database(Protocol):
 
     def size(self) -> int:
         """The bytes that the store takes."""
+
+    def used(self) -> int | None:
+        """How many of them hold rows, if the database can tell."""
+
+    def restart_serials(self, query: Query) -> None:
+        """Number new rows past those that were inserted with keys of their own."""
 
     def compact(self) -> None:
         """Give the space of deleted rows back."""

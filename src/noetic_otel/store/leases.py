@@ -5,15 +5,15 @@ from __future__ import annotations
 import os
 import socket
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from noetic_otel.errors import StoreError
 from noetic_otel.store import span_rows
 from noetic_otel.store.database import Database, Lease, Query
 from noetic_otel.store.records import Run
 from noetic_otel.store.rows import log, read_run
-from noetic_otel.store.schema import UNFINISHED
+from noetic_otel.store.schema import UNFINISHED, require_current
 from noetic_otel.store.writer import SqlWriter
 
 _RUNNABLE = """(status <> 'paused' OR nudges > heeded OR EXISTS (
@@ -34,7 +34,7 @@ class Leases:
             return claimed
         me = self._database.presence.me()
         self.finish_releases()
-        with self._database.write() as query:
+        with self._taking() as (query, taken):
             key = self.lock_idle(query, run_id)
             if key is None:
                 raise StoreError(
@@ -42,7 +42,8 @@ class Leases:
                     f"The store {self._database.location} has no run {run_id!r}.",
                     "See `noetic-otel runs`.",
                 )
-            return self._take(query, key, me)
+            taken.append(self._take(query, key, me))
+        return taken[0]
 
     def lock_idle(self, query: Query, run_id: str) -> int | None:
         """Lock the run's row and give its key, or raise if a live writer has it."""
@@ -99,13 +100,13 @@ class Leases:
             parameters = (time.time(), *names, *skip, *dead)
             if not query(sql, parameters):
                 return None
-        with self._database.write() as query:
+        with self._taking() as (query, taken):
             rows = query(sql + self._database.lock_free_rows, parameters)
             if not rows or self.live(query, [rows[0][1]]):
                 return None
             key = rows[0][0]
             if read_run(*query("SELECT crc, data FROM noetic_runs WHERE id = ?", (key,))[0]):
-                writer = self._take(query, key, me)
+                taken.append(writer := self._take(query, key, me))
             else:
                 log.warning("A run's row is damaged, so no worker will take it (row %d).", key)
                 query("UPDATE noetic_runs SET status = 'parked' WHERE id = ?", (key,))
@@ -121,7 +122,19 @@ class Leases:
         for lease in list(self._unreleased):
             self._release(lease)
 
+    @contextmanager
+    def _taking(self) -> Iterator[tuple[Query, list[SqlWriter]]]:
+        """A COMMIT that seemed to fail may have taken the run, which must then be given back."""
+        taken: list[SqlWriter] = []
+        try:
+            with self._database.write() as query:
+                yield query, taken
+        except BaseException:
+            self._unreleased.update(writer.lease for writer in taken)
+            raise
+
     def _take(self, query: Query, key: int, me: str) -> SqlWriter:
+        require_current(query, self._database.location, self._database.digest_key)
         run_id, token, nudges, crc, data = query(
             "SELECT run_id, token + 1, nudges, crc, data FROM noetic_runs WHERE id = ?", (key,)
         )[0]
@@ -131,7 +144,8 @@ class Leases:
             " WHERE id = ?",
             (me, f"process {os.getpid()} on {socket.gethostname()}", token, key),
         )
-        lease = Lease(run_id, key, token, os.getpid())
+        lease = Lease(run_id, key, token, me, os.getpid())
+        self._unreleased.discard(lease)
         count = span_rows.count(query, key)
         return SqlWriter(self._database, lease, run, count, nudges, self._release)
 
@@ -144,8 +158,8 @@ class Leases:
             with self._database.write() as query:
                 query(
                     "UPDATE noetic_runs SET holder = NULL, holder_name = NULL, span_count = ?"
-                    " WHERE id = ? AND token = ?",
-                    (span_rows.count(query, lease.key), lease.key, lease.token),
+                    " WHERE id = ? AND token = ? AND holder = ?",
+                    (span_rows.count(query, lease.key), lease.key, lease.token, lease.holder),
                 )
             self._unreleased.discard(lease)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from threading import Lock
+from typing import Any
 
 from noetic_otel.store import span_rows
 from noetic_otel.store.database import Database, Query
@@ -105,8 +106,8 @@ class SqlOutbox:
     def _fill(self, parcel: Parcel, key: int, mark: int, max_spans: int, max_bytes: int) -> int:
         """Read spans into the parcel, and give their size. The last may pass ``max_bytes``."""
         base, last = key_range(key)
-        rows, size = [], 0
-        parcel.end = mark
+        rows: list[Any] = []
+        size, parcel.end = 0, mark
         with self._database.read() as query:
             while parcel.more and len(rows) < max_spans and size < max_bytes:
                 page = span_rows.page(query, base + parcel.end, last)

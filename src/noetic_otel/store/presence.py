@@ -10,6 +10,7 @@ import os
 import secrets
 import sys
 import threading
+import weakref
 from contextlib import suppress
 
 from noetic_otel.errors import StoreError
@@ -43,21 +44,25 @@ class FilePresence:
         self._me: str | None = None
         self._descriptor: int | None = None
         self._lock = threading.Lock()
+        _presences.add(self)
 
-    def me(self) -> str:
+    def me(self, dead: list[str] | None = None) -> str:
+        """The first call removes dead processes' files, and lists their ids in ``dead``."""
         with self._lock:
             try:
                 while self._me is None:
-                    self._me = self._enter()
+                    self._me = self._enter([] if dead is None else dead)
             except OSError as error:
                 raise self._unusable(error) from error
             return self._me
 
-    def lives(self, holder: str, query: Query | None = None) -> bool:
-        if holder == self._me:
-            return True
+    def lives(self, holder: str, query: Query) -> bool:
+        return holder == self._me or self.probe(holder) is True
+
+    def probe(self, holder: str, *, tidy: bool = False) -> bool | None:
+        """Whether its file is locked, or ``None`` if it has none here."""
         if self._folder is None or not holder.isalnum():
-            return False
+            return None
         path = os.path.join(self._folder, holder)
         try:
             descriptor = os.open(path, os.O_RDONLY)
@@ -65,15 +70,16 @@ class FilePresence:
                 # Shared, so that two who ask at once do not take each other for the holder.
                 if not _try_lock(descriptor, shared=True):
                     return True
-                with suppress(OSError):
-                    os.unlink(path)
+                if tidy:
+                    with suppress(OSError):
+                        os.unlink(path)
+                return False
             finally:
                 os.close(descriptor)
         except FileNotFoundError:
-            pass
+            return None
         except OSError as error:
             raise self._unusable(error) from error
-        return False
 
     def close(self) -> None:
         me = self._me
@@ -90,7 +96,7 @@ class FilePresence:
         if descriptor is not None:
             os.close(descriptor)
 
-    def _enter(self) -> str | None:
+    def _enter(self, dead: list[str]) -> str | None:
         """Give ``None`` if another process, tidying up, removed the file before it was locked."""
         me = secrets.token_hex(12)
         if self._folder is None:
@@ -99,8 +105,8 @@ class FilePresence:
             os.mkdir(self._folder, 0o700)
         path = os.path.join(self._folder, me)
         try:
-            for other in os.listdir(self._folder):
-                self.lives(other)
+            others = os.listdir(self._folder)
+            dead += (other for other in others if self.probe(other, tidy=True) is False)
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         except FileNotFoundError:
             return None
@@ -116,3 +122,15 @@ class FilePresence:
             f"The store's lock folder {self._folder} cannot be used: {error.strerror}.",
             "Keep the store in a local folder that you own and can write to, with free space.",
         )
+
+
+_presences: weakref.WeakSet[FilePresence] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for presence in _presences:
+        presence.forget()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -20,7 +20,7 @@ UNFINISHED: Final = "status IN ('queued', 'running', 'interrupted', 'paused')"
 
 _FIRST: Final = (
     """CREATE TABLE noetic_meta (version BIGINT NOT NULL, digest_key {blob} NOT NULL,
-        refused BIGINT NOT NULL DEFAULT 0)""",
+        refused BIGINT NOT NULL DEFAULT 0, moved_to TEXT)""",
     # `nudges` counts answers and messages; `heeded` is that count as the latest attempt found it.
     """CREATE TABLE noetic_runs (
         id {serial}, run_id TEXT NOT NULL UNIQUE, name TEXT NOT NULL, status TEXT NOT NULL,
@@ -65,6 +65,15 @@ RUN_TABLES: Final = (
     "noetic_progress",
     "noetic_resources",
 )
+TABLES: Final = (
+    "noetic_meta",
+    "noetic_runs",
+    *RUN_TABLES,
+    "noetic_requests",
+    "noetic_messages",
+    "noetic_logs",
+    "noetic_values",
+)
 
 
 def key_range(run_key: int) -> tuple[int, int]:
@@ -89,7 +98,25 @@ def stored_version(query: Query, location: str) -> tuple[int, bytes]:
             f" {len(MIGRATIONS)}.",
             "Upgrade noetic-otel, or use another store.",
         )
+    require_current(query, location, digest_key)
     return version, digest_key
+
+
+def require_current(query: Query, location: str, digest_key: bytes) -> None:
+    """Raise if the store has been moved away, or replaced by one that was moved in."""
+    moved_to, stored_key = query("SELECT moved_to, digest_key FROM noetic_meta")[0]
+    if moved_to is not None:
+        raise StoreError(
+            "STORE_MOVED",
+            f"The store {location} was moved to {moved_to}.",
+            "Name that one with --store or NOETIC_STORE.",
+        )
+    if stored_key != digest_key:
+        raise StoreError(
+            "STORE_MOVED",
+            f"Another store was moved into {location} after this process opened it.",
+            "Restart the process.",
+        )
 
 
 def migrate(query: Query, version: int, types: dict[str, str]) -> None:

@@ -23,7 +23,13 @@ from noetic_otel.store.records import (
     Snapshot,
     Tally,
 )
-from noetic_otel.store.schema import MAY_HAVE_UNSENT, RUN_TABLES, UNFINISHED, key_range
+from noetic_otel.store.schema import (
+    MAY_HAVE_UNSENT,
+    RUN_TABLES,
+    UNFINISHED,
+    key_range,
+    require_current,
+)
 from noetic_otel.store.writer import append_line, put_value
 
 _REQUESTS = "SELECT request_id, decision, crc, data FROM noetic_requests"
@@ -76,6 +82,7 @@ class SqlStore:
 
     def create_run(self, run: Run) -> Run:
         with self.database.write() as query:
+            require_current(query, self.location, self.digest_key)
             if (stored := _get_run(query, run.run_id)) is not None:
                 return stored
             columns = (run.run_id, run.name, run.status, run.updated_at, int(run.sampled))
@@ -87,8 +94,7 @@ class SqlStore:
             return _get_run(query, run.run_id) or run
 
     def get_run(self, run_id: str) -> Run | None:
-        with self.database.read() as query:
-            return _get_run(query, run_id)
+        return _get_run(self.database.select, run_id)
 
     def list_runs(self, statuses: Sequence[RunStatus] = ()) -> list[Run]:
         where = f"WHERE status IN ({', '.join('?' * len(statuses))})" if statuses else ""
@@ -131,9 +137,7 @@ class SqlStore:
         return snapshot
 
     def spans(self, run_id: str) -> Iterator[Span]:
-        with self.database.read() as query:
-            key = run_key(query, run_id)
-        if key is not None:
+        if (key := run_key(self.database.select, run_id)) is not None:
             for _, span in span_rows.scan(self.database, key):
                 yield span
 
@@ -230,8 +234,7 @@ class SqlStore:
         self.database.close()
 
     def _select(self, sql: str, *parameters: object) -> list[Any]:
-        with self.database.read() as query:
-            return query(sql, parameters)
+        return self.database.select(sql, parameters)
 
 
 def run_key(query: Query, run_id: str) -> int | None:

@@ -64,6 +64,10 @@ class SqliteDatabase:
             self.close()
             raise
 
+    def select(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        with self._connected() as connection:
+            return connection.execute(sql, parameters).fetchall()
+
     def read(self) -> AbstractContextManager[Query]:
         return self._transaction("BEGIN", False)
 
@@ -94,8 +98,15 @@ class SqliteDatabase:
         """A write transaction already has the whole file."""
 
     def size(self) -> int:
-        with self.read() as query:
-            return int(query("PRAGMA page_count")[0][0] * query("PRAGMA page_size")[0][0])
+        sql = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+        return int(self.select(sql)[0][0])
+
+    def used(self) -> int:
+        sql = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
+        return self.size() - int(self.select(sql)[0][0])
+
+    def restart_serials(self, query: Query) -> None:
+        """SQLite does so by itself."""
 
     def compact(self) -> None:
         # In slices, so that running steps get their turn at the write lock.
@@ -106,8 +117,7 @@ class SqliteDatabase:
                 before, free = free, connection.execute("PRAGMA freelist_count").fetchone()[0]
             if before is not None and free >= before:
                 break
-        with self._connected() as connection:
-            connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+        self.select("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def close(self) -> None:
         with self._lock:
@@ -233,8 +243,7 @@ class SqliteDatabase:
         deadline = time.monotonic() + LOCK_WAIT_SECONDS
         while True:
             try:
-                with self._connected() as connection:
-                    connection.execute(pragma).fetchall()
+                self.select(pragma)
                 return
             except StoreError as error:
                 if error.code != "STORE_LOCKED" or time.monotonic() > deadline:
@@ -304,18 +313,14 @@ def _before_fork() -> None:
             database._disconnect()
 
 
-def _after_fork(in_child: bool) -> None:
+def _after_fork() -> None:
     while _forking:
         database = _forking.pop()
-        if in_child:
-            database._files.forget()
         database._lock.release()
     _registry_lock.release()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_before_fork,
-        after_in_parent=lambda: _after_fork(in_child=False),
-        after_in_child=lambda: _after_fork(in_child=True),
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
     )

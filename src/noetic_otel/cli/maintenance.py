@@ -1,0 +1,117 @@
+"""The commands that look after a store: ``prune`` and ``move``."""
+
+from __future__ import annotations
+
+import re
+import time
+from typing import Annotated
+
+import typer
+
+from noetic_otel.cli.options import JsonOption, StoreOption
+from noetic_otel.cli.terminal import progress, say, say_json, warn
+from noetic_otel.cli.when import parse_time
+from noetic_otel.cli.words import many
+from noetic_otel.errors import UsageError
+
+_RUNS_SHOWN = 20
+
+
+def prune(
+    older_than: Annotated[
+        str | None,
+        typer.Option(metavar="WHEN", help="Remove what ended before this: 30d or 2026-01-31."),
+    ] = None,
+    max_size: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="Remove the oldest until the store fits: 500MB, 2GiB."),
+    ] = None,
+    keep_unsent: Annotated[
+        bool, typer.Option("--keep-unsent", help="Spare whatever has not been exported.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Say what would go, and change nothing.")
+    ] = False,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Remove finished runs and a schedule's old ticks, and give the disk space back.
+
+    Runs that are live, queued, waiting, interrupted or parked are spared. A pruned run's id is
+    free again: calling it starts from nothing, side effects included.
+    """
+    from noetic_otel.store import pruning
+
+    if older_than is None and max_size is None:
+        raise UsageError(
+            "PRUNE_INVALID", "Nothing says what to prune.", "Give --older-than, --max-size or both."
+        )
+    age = None
+    if older_than is not None:
+        cutoff = parse_time(older_than, "--older-than")
+        age = max(0.0, time.time() - cutoff)
+    limit = None if max_size is None else parse_size(max_size)
+    result = pruning.prune(
+        store, older_than=age, max_bytes=limit, keep_unsent=keep_unsent, dry_run=dry_run
+    )
+    if as_json:
+        say_json(result)
+    elif not result.runs and not result.ticks:
+        say(f"Nothing to prune. The store takes {size(result.bytes_after)}.")
+    else:
+        ticks = f" and {many(result.ticks, 'old tick')}" if result.ticks else ""
+        verb, becomes = ("Would remove", "would take about") if dry_run else ("Removed", "takes")
+        say(f"{verb} {many(len(result.runs), 'run')}{ticks}, with {many(result.spans, 'span')}.")
+        for run_id in result.runs[:_RUNS_SHOWN]:
+            say("  ", run_id)
+        if len(result.runs) > _RUNS_SHOWN:
+            say((f"  and {len(result.runs) - _RUNS_SHOWN:,} more; --json lists them all", "dim"))
+        before, after = size(result.bytes_before), size(result.bytes_after)
+        say(f"The store took {before}, and {becomes} {after}.")
+    if result.unsent_spans:
+        warn(
+            f"{result.unsent_spans:,} of these spans had never been exported."
+            " --keep-unsent spares such spans."
+        )
+    if result.over_size:
+        warn(f"The store stays above {max_size}: what is left has to be spared.")
+
+
+def move(
+    target: Annotated[str, typer.Argument(metavar="URL", help="The postgresql:// URL to move to.")],
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Move a SQLite store into PostgreSQL, whole, with its runs still resumable.
+
+    Stop its runs first. The target must hold nothing yet. The file keeps its data, but refuses to
+    open afterwards, so that no run can resume in both places.
+    """
+    from noetic_otel.store.move import move_store
+
+    with progress("Moving") as advance:
+        moved = move_store(store, target, on_progress=advance)
+    if as_json:
+        say_json(moved._asdict())
+        return
+    what = f"{many(moved.runs, 'run')} and {many(moved.spans, 'span')}"
+    say(f"Moved {what} from {moved.source} to {moved.target}.")
+    say("Point NOETIC_STORE, or Runtime(store=…), at the new URL.")
+
+
+def parse_size(text: str) -> int:
+    found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i)?)?b?", text.strip().lower())
+    if found is None:
+        raise UsageError(
+            "BAD_SIZE", f"--max-size got {text!r}, which is not a size.", "Give one such as 500MB."
+        )
+    power = " kmgt".index(found[2] or " ")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** power)
+
+
+def size(count: float) -> str:
+    for unit in ("kB", "MB", "GB"):
+        count /= 1000
+        if count < 1000:
+            return f"{count:.1f} {unit}"
+    return f"{count / 1000:.1f} TB"

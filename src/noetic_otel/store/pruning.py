@@ -1,0 +1,235 @@
+"""Removes whole finished runs, and the spans of a schedule's old ticks."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from collections import deque
+from contextlib import closing
+from typing import NamedTuple
+
+from msgspec import Struct, field
+
+from noetic_otel.conventions import attrs
+from noetic_otel.errors import UsageError
+from noetic_otel.store import Store, open_sql_store, rows, span_rows
+from noetic_otel.store.schema import RUN_TABLES, key_range
+from noetic_otel.store.sql import SqlStore, delete_rows
+
+FINISHED = ("completed", "failed", "cancelled")
+
+
+class Pruned(Struct):
+    """What was removed, or in a dry run what would be."""
+
+    dry_run: bool
+    bytes_before: int
+    bytes_after: int
+    """In a dry run, an estimate."""
+    runs: list[str] = field(default_factory=list)
+    ticks: int = 0
+    spans: int = 0
+    unsent_spans: int = 0
+    """How many of ``spans`` were never exported."""
+    over_size: bool = False
+    """What must be spared is more than ``max_bytes``."""
+
+
+class _Finished(NamedTuple):
+    updated_at: float
+    key: int
+    run_id: str
+    token: int
+
+
+class _Tick(Struct, gc=False):
+    ended_at: float
+    began_ns: int
+    keys: list[int]
+    size: int
+    unsent: int
+
+
+def prune(
+    store: Store | str | os.PathLike[str] | None = None,
+    *,
+    older_than: float | None = None,
+    max_bytes: int | None = None,
+    keep_unsent: bool = False,
+    dry_run: bool = False,
+) -> Pruned:
+    """Remove what ended over ``older_than`` seconds ago, then the oldest until ``max_bytes`` fit.
+
+    A run that is live, queued, waiting or left to be resumed is spared, with the runs that it
+    detached. Of such a run, only settled ticks of its schedules go, and only their spans.
+    """
+    _check("older_than", older_than)
+    _check("max_bytes", max_bytes)
+    if older_than is None and max_bytes is None:
+        raise UsageError(
+            "PRUNE_INVALID", "Nothing says what to prune.", "Give an age, a size or both."
+        )
+    if store is None or isinstance(store, str | os.PathLike):
+        with closing(open_sql_store(store, create=False)) as opened:
+            return _Pruner(opened, keep_unsent, dry_run).run(older_than, max_bytes)
+    if not isinstance(store, SqlStore):
+        raise UsageError(
+            "PRUNE_INVALID",
+            f"A {type(store).__name__} cannot be pruned from here.",
+            "Call its delete_run for each run that is to go.",
+        )
+    return _Pruner(store, keep_unsent, dry_run).run(older_than, max_bytes)
+
+
+def _check(name: str, value: object) -> None:
+    if value is not None and not (isinstance(value, int | float) and value >= 0):
+        raise UsageError("PRUNE_INVALID", f"{name} is {value!r}.", "Give a number, 0 or more.")
+
+
+class _Pruner:
+    def __init__(self, store: SqlStore, keep_unsent: bool, dry_run: bool) -> None:
+        self._store = store
+        self._database = store.database
+        self._keep_unsent = keep_unsent
+        size = self._database.size()
+        self._result = Pruned(dry_run, size, size)
+        self._data = sum(
+            int(self._database.select(f"SELECT SUM(LENGTH(data)) FROM {table}")[0][0] or 0)
+            for table in ("noetic_runs", *RUN_TABLES)
+        )
+        self._overhead = (self._database.used() or self._data) / self._data if self._data else 1.0
+
+    def run(self, older_than: float | None, max_bytes: int | None) -> Pruned:
+        result = self._result
+        cutoff = -math.inf if older_than is None else time.time() - older_than
+        limit = math.inf if max_bytes is None else max_bytes
+        finished, unfinished = self._sort_runs()
+        for run in finished:
+            if run.updated_at > cutoff and self._used() <= limit:
+                break
+            self._remove_run(run)
+        if older_than is not None or self._used() > limit:
+            ticks = [tick for key in unfinished for tick in self._settled_ticks(key)]
+            oldest_first = deque(sorted(ticks, key=lambda tick: tick.ended_at))
+            while keys := self._next_ticks(oldest_first, cutoff, limit):
+                self._remove_spans(keys)
+        result.over_size = self._used() > limit
+        if result.dry_run:
+            result.bytes_after = min(result.bytes_before, self._estimate())
+        else:
+            self._database.compact()
+            result.bytes_after = self._database.size()
+        return result
+
+    def _estimate(self) -> int:
+        return int(self._data * self._overhead)
+
+    def _used(self) -> int:
+        return (None if self._result.dry_run else self._database.used()) or self._estimate()
+
+    def _sort_runs(self) -> tuple[list[_Finished], list[int]]:
+        """The runs that may go, oldest first, and the keys of those that are not finished."""
+        finished, unfinished, parents, resumable = [], [], {}, set()
+        after = 0
+        while page := self._database.select(
+            "SELECT id, run_id, status, updated_at, token, crc, data FROM noetic_runs WHERE id > ?"
+            " ORDER BY id LIMIT 500",
+            (after,),
+        ):
+            after = page[-1][0]
+            for key, run_id, status, updated_at, token, crc, data in page:
+                if status in FINISHED:
+                    finished.append(_Finished(updated_at, key, run_id, token))
+                else:
+                    unfinished.append(key)
+                if status != "completed":
+                    resumable.add(run_id)
+                if (run := rows.read_run(crc, data)) is not None and run.parent_run is not None:
+                    parents[run_id] = run.parent_run
+        # A resume that found its detached child gone would start it again, side effects and all.
+        free = (run for run in finished if parents.get(run.run_id) not in resumable)
+        return sorted(free), unfinished
+
+    def _remove_run(self, run: _Finished) -> None:
+        result, database = self._result, self._database
+        first, last = key_range(run.key)
+        with database.read() if result.dry_run else database.write() as query:
+            lock = "" if result.dry_run else database.lock_rows
+            # An unchanged token means that nobody has resumed it since the list was made.
+            found = query(
+                "SELECT holder, sampled, shipped, LENGTH(data) FROM noetic_runs"
+                f" WHERE id = ? AND token = ?{lock}",
+                (run.key, run.token),
+            )
+            if not found or self._store.leases.live(query, [found[0][0]]):
+                return
+            _, sampled, shipped, size = found[0]
+            count = "SELECT COUNT(*) FROM noetic_spans WHERE id BETWEEN ? AND ?"
+            unsent = query(count, (first + shipped, last))[0][0] if sampled else 0
+            if unsent and self._keep_unsent:
+                return
+            spans = query(count, (first, last))[0][0]
+            for table in RUN_TABLES:
+                measure = f"SELECT SUM(LENGTH(data)) FROM {table} WHERE id BETWEEN ? AND ?"
+                size += int(query(measure, (first, last))[0][0] or 0)
+            if not result.dry_run:
+                delete_rows(query, run.run_id, run.key)
+        result.runs.append(run.run_id)
+        result.spans += spans
+        result.unsent_spans += unsent
+        self._data -= size
+
+    def _settled_ticks(self, run_key: int) -> list[_Tick]:
+        """A span is committed before its parent, so reading backwards meets each tick first."""
+        first, last = key_range(run_key)
+        sql = "SELECT sampled, shipped FROM noetic_runs WHERE id = ?"
+        marks = [first + mark for on, mark in self._database.select(sql, (run_key,)) if on]
+        unsent_from = marks[0] if marks else last + 1
+        ticks: list[_Tick] = []
+        members: dict[str, _Tick] = {}
+        newest = None
+        while page := self._database.select(
+            "SELECT id, crc, data FROM noetic_spans WHERE id BETWEEN ? AND ?"
+            f" ORDER BY id DESC LIMIT {span_rows.PAGE}",
+            (first, last),
+        ):
+            newest, last, reached_ns = newest or page[0][0], page[-1][0] - 1, math.inf
+            for key, crc, data in page:
+                # The newest span stays, since the next one's number comes from it.
+                if key == newest or (span := rows.read_span(crc, data)) is None:
+                    continue
+                tick = members.get(span.parent_id or "")
+                if tick is None and span.attributes.get(attrs.TICK_SETTLED) is True:
+                    ticks.append(tick := _Tick(span.end_ns / 1e9, span.start_ns, [], 0, 0))
+                if tick is not None:
+                    members[span.span_id] = tick
+                    tick.keys.append(key)
+                    tick.size += len(data)
+                    tick.unsent += key >= unsent_from
+                if attrs.SPAN_SEQ in span.attributes:
+                    reached_ns = span.end_ns
+            members = {id: tick for id, tick in members.items() if tick.began_ns <= reached_ns}
+        return [tick for tick in ticks if not (tick.unsent and self._keep_unsent)]
+
+    def _next_ticks(self, ticks: deque[_Tick], cutoff: float, limit: float) -> list[int]:
+        """Take a transaction's worth of the ticks that are due, and give their spans' keys."""
+        excess = self._used() - limit
+        keys: list[int] = []
+        while ticks and len(keys) < 2000 and (ticks[0].ended_at <= cutoff or excess > 0):
+            tick = ticks.popleft()
+            keys += tick.keys
+            excess -= tick.size * self._overhead
+            self._data -= tick.size
+            self._result.ticks += 1
+            self._result.spans += len(tick.keys)
+            self._result.unsent_spans += tick.unsent
+        return keys
+
+    def _remove_spans(self, keys: list[int]) -> None:
+        if self._result.dry_run:
+            return
+        with self._database.write() as query:
+            for at in range(0, len(keys), 500):
+                part = keys[at : at + 500]
+                query(f"DELETE FROM noetic_spans WHERE id IN ({', '.join('?' * len(part))})", part)
