@@ -1,1 +1,1 @@
-"""."""
+"""Entries, step identity, value encoding, retention and receipts."""

@@ -1,1 +1,1 @@
-"""."""
+"""``Runtime``, ``@step``, the one dispatch path, run state, pauses and the live event stream."""

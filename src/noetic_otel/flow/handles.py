@@ -1,0 +1,130 @@
+"""The end of a channel that code outside the run holds."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+import anyio
+
+from noetic_otel.errors import RunFailure, UsageError
+from noetic_otel.runtime.concurrency import Signal
+from noetic_otel.runtime.definition import require_name
+from noetic_otel.runtime.mailbox import STREAM_BUFFER, Letter, Listener
+from noetic_otel.runtime.warnings import log_warning
+
+if TYPE_CHECKING:
+    from noetic_otel.flow.channels import Channel
+    from noetic_otel.runtime.core import Runtime
+
+T = TypeVar("T")
+
+# A run in another process cannot wake a stream when it ends.
+_CLOSED_POLL_SECONDS = 1.0
+
+
+class ChannelHandle(Generic[T]):
+    """``send`` works from any thread or process. ``async for`` hears a run of this runtime."""
+
+    def __init__(self, channel: Channel[T], runtime: Runtime, run_id: str | None) -> None:
+        if not channel.external:
+            raise UsageError(
+                "CHANNEL_NOT_EXTERNAL",
+                f"Channel {channel.name!r} is only for the steps of a run.",
+                "Declare it with external=True.",
+            )
+        self._channel = channel
+        if channel.shared:
+            self._port = runtime._shared
+        else:
+            require_name("run id", run_id, "INVALID_NAME")
+            assert run_id is not None
+            self._port = runtime._port(run_id)
+        self._mailbox = self._port.bind(channel.name, channel.mode, channel.capacity)
+
+    @property
+    def closed(self) -> bool:
+        """The run has completed, failed or been cancelled. A pause closes nothing."""
+        return not self._channel.shared and self._port.closed
+
+    def send(self, value: T) -> None:
+        """Send without waiting. A full queue drops its oldest item, with a warning in the trace."""
+        channel, port = self._channel, self._port
+        letter = channel._letter(value, None)
+        if self.closed:
+            message = f"Run {port.run_id!r} has ended, which closed {channel.name!r}."
+            raise RunFailure("channel_closed", message, channel=channel.name)
+        if channel.shared or channel.mode == "topic":
+            self._hand_over(letter)
+        elif letter.encoded is None:
+            raise UsageError(
+                "INVALID_MESSAGE",
+                f"A {type(value).__qualname__} has no encoding, and a send from outside is stored.",
+                "Send a value that a step could return.",
+            )
+        else:
+            port.store.send(port.run_id, channel.name, letter.encoded)
+            port.pull()
+
+    def _hand_over(self, letter: Letter) -> None:
+        mailbox, attempt = self._mailbox, self._port.attempt
+        with self._port.memory:
+            lost = None if mailbox.has_room else mailbox.drop_oldest()
+            lagging = mailbox.put(letter)
+        if lost is not None:
+            log_warning(mailbox.name, "overflow_drop")
+        if lagging and attempt is None:
+            log_warning(mailbox.name, "subscriber_drop")
+        elif lagging and attempt is not None:
+            details = {"capacity": STREAM_BUFFER}
+            attempt.warnings.warn(None, mailbox.name, "subscriber_drop", details, count=lagging)
+
+    def __aiter__(self) -> AsyncIterator[T]:
+        return _Stream(self)
+
+
+class _Stream(Generic[T]):
+    """A topic's stream hears from the moment it is made, whether or not anyone reads it yet."""
+
+    def __init__(self, handle: ChannelHandle[T]) -> None:
+        self._handle = handle
+        self._mailbox, self._memory = handle._mailbox, handle._port.memory
+        self._listener = Listener()
+        self._last: Letter | None = None
+        with self._memory:
+            self._mailbox.streams.add(self._listener)
+
+    def __aiter__(self) -> _Stream[T]:
+        return self
+
+    async def __anext__(self) -> T:
+        mailbox, signal = self._mailbox, self._listener.signal
+        await anyio.lowlevel.checkpoint()
+        with self._memory:
+            mailbox.receivers.append(signal)
+        try:
+            while (letter := self._next(signal)) is None:
+                if self._handle.closed and (letter := self._next(signal)) is None:
+                    raise StopAsyncIteration
+                if letter is not None:
+                    break
+                with anyio.move_on_after(_CLOSED_POLL_SECONDS):
+                    await signal.wait()
+        finally:
+            with self._memory:
+                mailbox.receivers.remove(signal)
+                mailbox.wake()
+        value: T = letter.value
+        return value
+
+    def _next(self, signal: Signal) -> Letter | None:
+        mailbox = self._mailbox
+        with self._memory:
+            if mailbox.mode == "topic":
+                return self._listener.letters.popleft() if self._listener.letters else None
+            letter = mailbox.peek(signal)
+            if letter is None or letter is self._last:
+                return None
+            self._last = letter
+            mailbox.take(letter, None)
+            return letter

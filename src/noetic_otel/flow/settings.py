@@ -1,0 +1,21 @@
+"""How a combinator's callbacks count among the settings under which its entry replays."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from noetic_otel.runtime.signature import arguments_of, source_hash
+
+
+def function_identity(function: Callable[..., Any] | None) -> Any:
+    """Its name and source. As with a step, closures and globals are not compared."""
+    if function is None:
+        return None
+    if definition := getattr(function, "__noetic_step__", None):
+        return definition.identity()
+    if isinstance(function, functools.partial):
+        bound = arguments_of({"args": function.args, **function.keywords})
+        return [function_identity(function.func), bound.json.decode()]
+    return [getattr(function, "__name__", type(function).__name__), source_hash(function)]

@@ -1,0 +1,33 @@
+"""What a step did besides returning a value. It rides with the entry, and replays with it."""
+
+from __future__ import annotations
+
+import msgspec
+from msgspec import Raw, Struct, field
+
+from noetic_otel.ledger.values import Undecodable
+from noetic_otel.store.records import Usage
+
+
+class Send(Struct, array_like=True):
+    channel: str
+    mode: str
+    value: Raw
+
+
+class Effects(Struct, omit_defaults=True):
+    state: dict[str, Raw] = field(default_factory=dict)
+    deleted: list[str] = field(default_factory=list)
+    sends: list[Send] = field(default_factory=list)
+    usage: Usage | None = None
+
+
+encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(Effects).decode
+
+
+def decode(data: bytes) -> Effects:
+    try:
+        return _decode(data)
+    except msgspec.DecodeError as error:
+        raise Undecodable("its effects are malformed") from error

@@ -1,0 +1,55 @@
+"""Whether a side effect that nothing has claimed might be the one a new call would repeat."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from noetic_otel.ledger.tree import Node, Tree
+from noetic_otel.store.records import Start
+
+
+def nearby_effects(tree: Tree, parent: Node, step_id: str | None = None) -> Iterator[Node]:
+    """Unclaimed markers and receipts that a call under ``parent`` could be mistaken for.
+
+    Two orders may well charge the same amount, so an effect counts only if it lies under the
+    call's nearest ancestor that already existed when the effect began.
+    """
+    for node in tree.effects.values():
+        effect = node.start
+        assert effect is not None
+        if effect.accounted or step_id not in (None, effect.step_id):
+            continue
+        anchor = next(
+            (above for above in (parent, *parent.ancestors()) if _existed(above, effect.marked)),
+            tree.top,
+        )
+        if any(above is anchor for above in node.ancestors()):
+            yield node
+
+
+def in_the_way(tree: Tree, parent: Node, call: Start) -> Node | None:
+    """The effect that a person should look at before this unmatched call may run."""
+    if call.queue_fed:
+        # Workers may swap messages on resume, and the call then turns up under another parent.
+        for node in tree.effects.values():
+            effect = node.start
+            assert effect is not None
+            same = (effect.step_id, effect.digest) == (call.step_id, call.digest)
+            if same and effect.queue_fed and not effect.accounted:
+                return node
+    nearby = list(nearby_effects(tree, parent, call.step_id))
+    alike = (node for node in nearby if node.start and node.start.digest == call.digest)
+    return next(alike, nearby[0] if nearby else None)
+
+
+def _existed(node: Node, epoch: int) -> bool:
+    if node.start is not None:
+        return node.start.born <= epoch
+    if node.parent is None:
+        return True
+    # A parallel path is fixed by its step's input and settings, whether or not it had begun.
+    # Passes are not: work may move from one to the next.
+    owner = node.parent.start
+    return (
+        owner is not None and owner.kind == "parallel" and max(owner.born, owner.reshaped) <= epoch
+    )

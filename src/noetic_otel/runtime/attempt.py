@@ -1,0 +1,186 @@
+"""One attempt at a run: what its steps share while it lasts."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from noetic_otel.errors import RunFailure
+from noetic_otel.ledger.book import Ledger
+from noetic_otel.runtime.concurrency import Signal
+from noetic_otel.runtime.definition import Definition
+from noetic_otel.runtime.frame import Frame
+from noetic_otel.runtime.policy import Budget
+from noetic_otel.runtime.port import Port
+from noetic_otel.runtime.requests import RequestBook
+from noetic_otel.runtime.warnings import ChannelWarnings
+from noetic_otel.store.protocol import Writer
+from noetic_otel.store.records import Run, Snapshot
+from noetic_otel.telemetry.journal import Journal
+from noetic_otel.telemetry.recording import RecordedSpan
+
+if TYPE_CHECKING:
+    from noetic_otel.runtime.core import Runtime
+
+log = logging.getLogger("noetic_otel")
+
+_LARGE_STATE = 10 * 2**20
+
+
+class Stop(NamedTuple):
+    """Why an attempt starts no further step."""
+
+    error: BaseException
+    """What ``Runtime.run`` raises."""
+    outcome: str
+    """Of the attempt, and of the spans that the stop unwinds."""
+    hard: bool
+    """Nothing can be written, so not even a side effect under way may start a step."""
+
+
+class Attempt:
+    span: RecordedSpan
+    top: Frame
+    """The frame above the root step. Its span is the attempt's."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        writer: Writer,
+        run: Run,
+        snapshot: Snapshot,
+        port: Port,
+        budget: Budget | None,
+    ) -> None:
+        self.runtime = runtime
+        self.store = runtime._store
+        self.digest = runtime._digest
+        self.memory = port.memory
+        self.strict = runtime._strict
+        self.writer = writer
+        self.run = run
+        self.port = port
+        self.budget = budget
+        self.ledger = Ledger(snapshot, run.attempt, runtime._retention)
+        self.requests = RequestBook(snapshot.requests)
+        self.journal = Journal(
+            writer, run, runtime._content, runtime._export.committed, self._lose_lease
+        )
+        self.warnings = ChannelWarnings(self)
+        self.stopped: Stop | None = None
+        self.cancel_root: Callable[[], None] | None = None
+        self.open: dict[Frame, None] = {}
+        self.waiters: set[Signal] = set()
+        """Tasks in waits that a stop must end."""
+        self.waits_for: list[str] = []
+        self.waited_out: set[str] = set()
+        """Side effects that have had their grace period, and are not waited for again."""
+        self.steps = 0
+        self._warned_of_state = False
+        self._workers: tuple[float, list[Frame]] = (0.0, [])
+
+    def commit(self, *, insist: bool = False) -> bool:
+        if changed := self.ledger.tree.changed:
+            self.journal.pending.starts.extend(changed)
+            changed.clear()
+        return self.journal.commit(insist=insist)
+
+    def unique(self, text: str) -> str:
+        """An id that is the same in every attempt, and differs between runs and stores."""
+        return self.digest(f"{self.run.run_id} {self.run.created_at!r} {text}".encode())
+
+    def stop(
+        self, error: BaseException, outcome: str, *, hard: bool = False, cancel: bool = False
+    ) -> None:
+        """Start no further step. With ``cancel``, also cancel those that are running.
+
+        The first stop stands, except that a pause gives way. This takes no lock, so a signal
+        handler may call it.
+        """
+        if self.stopped is None or (self.is_pausing and outcome != "paused"):
+            self.stopped = Stop(error, outcome, hard)
+        elif hard:
+            self.stopped = self.stopped._replace(hard=True)
+        for signal in list(self.waiters):
+            signal.set_soon()
+        if cancel and self.cancel_root is not None:
+            self.cancel_root()
+
+    def _lose_lease(self, error: RunFailure) -> None:
+        self.stop(error, "failed", hard=True, cancel=True)
+
+    @property
+    def is_pausing(self) -> bool:
+        return self.stopped is not None and self.stopped.outcome == "paused"
+
+    @property
+    def is_cut_off(self) -> bool:
+        return self.stopped is not None and self.stopped.hard
+
+    def lets_finish(self, frame: Frame) -> bool:
+        """A side effect under way may call its steps: left half done, it would be uncertain."""
+        return frame.guard is not None and not frame.guard.halted and not self.is_cut_off
+
+    def enter(self, frame: Frame) -> None:
+        frame.node.open = True
+        self.open[frame] = None
+        parent = frame.parent
+        assert parent is not None
+        parent.open_children += 1
+        while parent is not None:
+            parent.open_below += 1
+            parent = parent.parent
+
+    def leave(self, frame: Frame) -> None:
+        frame.ended, frame.node.open = True, False
+        del self.open[frame]
+        parent = frame.parent
+        assert parent is not None
+        parent.open_children -= 1
+        while parent is not None:
+            parent.open_below -= 1
+            parent = parent.parent
+
+    def open_ancestor(self, frame: Frame) -> Frame:
+        above = frame.parent
+        while above is not None and above.ended:
+            above = above.parent
+        return above or self.top
+
+    def is_working(self, caller: Frame) -> bool:
+        """Whether some other step is busy, rather than waiting on its children or a channel."""
+        now = time.monotonic()
+        # A thousand calls may ask at once, so they share one look.
+        if now - self._workers[0] > 0.005:
+            self._workers = now, [f for f in self.open if not f.open_children and not f.waiting]
+        return any(frame is not caller for frame in self._workers[1])
+
+    def over_budget(self, step_id: str) -> RunFailure | None:
+        budget = self.budget
+        assert budget is not None
+        spent = (
+            ("cost", budget.cost, self.top.usage.cost_usd or 0.0),
+            ("steps", budget.steps, self.steps + 1),
+            ("duration", budget.duration, self.top.elapsed),
+        )
+        for field, limit, actual in spent:
+            if limit is not None and actual > limit:
+                message = f"The run's {field} is {actual:g}, over its budget of {limit:g}."
+                details = {"field": field, "limit": limit, "actual": actual}
+                return RunFailure("budget_exceeded", message, step_id=step_id, **details)
+        return None
+
+    def announce(self, frame: Frame, type: str) -> None:
+        assert frame.call is not None
+        self.announce_step(frame, frame.call.step, frame.node.path, type)
+
+    def announce_step(self, within: Frame, step: Definition, path: str, type: str) -> None:
+        data = {"step_id": step.id, "kind": step.kind, "path": path}
+        self.port.events.publish(within.ambient.get("agent", self.run.name), type, data, step.emit)
+
+    def warn_of_large_state(self, state: dict[str, bytes]) -> None:
+        if not self._warned_of_state and sum(map(len, list(state.values()))) > _LARGE_STATE:
+            self._warned_of_state = True
+            log.warning("Run %r copies over 10 MiB of state into each branch.", self.run.run_id)

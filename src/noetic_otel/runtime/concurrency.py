@@ -1,0 +1,126 @@
+"""The few things that anyio leaves to each back end: task identity, waking, a true shield."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import sys
+import threading
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import anyio
+
+T = TypeVar("T")
+
+
+def _trio_task() -> Any:
+    trio = sys.modules.get("trio")
+    try:
+        return trio.lowlevel.current_task() if trio else None
+    except RuntimeError:
+        return None
+
+
+def current_task() -> Any:
+    """The running task, or else the running thread."""
+    loop = asyncio._get_running_loop()
+    task = _trio_task() if loop is None else asyncio.current_task(loop)
+    return task or threading.current_thread()
+
+
+def on_event_loop() -> bool:
+    return asyncio._get_running_loop() is not None or _trio_task() is not None
+
+
+def is_cancellation(error: BaseException) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return all(is_cancellation(inner) for inner in error.exceptions)
+    trio = sys.modules.get("trio")
+    return isinstance(error, asyncio.CancelledError) or bool(
+        trio and isinstance(error, trio.Cancelled)
+    )
+
+
+def loop_caller() -> Callable[[Callable[[], object]], None]:
+    """A function that runs a callback on the present event loop, from any thread."""
+    loop = asyncio._get_running_loop()
+    schedule: Callable[[Callable[[], object]], object]
+    if loop is not None:
+        schedule = loop.call_soon_threadsafe
+    else:
+        schedule = sys.modules["trio"].lowlevel.current_trio_token().run_sync_soon
+
+    def call(callback: Callable[[], object]) -> None:
+        # Once the loop has closed, there is nobody left to tell.
+        with contextlib.suppress(RuntimeError):
+            schedule(callback)
+
+    return call
+
+
+class Signal:
+    """Wakes one task, from any thread. The task then checks again what it was waiting for."""
+
+    def __init__(self) -> None:
+        self._event = anyio.Event()
+        self._thread = threading.get_ident()
+        self._call = loop_caller()
+
+    def set(self) -> None:
+        if threading.get_ident() == self._thread:
+            self._event.set()
+        else:
+            self.set_soon()
+
+    def set_soon(self) -> None:
+        """Safe in a signal handler too."""
+        self._call(lambda: self._event.set())
+
+    async def wait(self) -> None:
+        await self._event.wait()
+        self._event = anyio.Event()
+
+
+class Shield:
+    """Sees work through a cancellation, and raises that cancellation when asked.
+
+    A cancel scope's shield does not stop ``asyncio.Task.cancel``, which is what ``gather``,
+    ``TaskGroup`` and ``wait_for`` use. On asyncio the work therefore gets a task of its own.
+    """
+
+    __slots__ = ("_deferred",)
+
+    def __init__(self) -> None:
+        self._deferred: asyncio.CancelledError | None = None
+
+    async def run(self, work: Callable[[], Awaitable[T]]) -> T:
+        if asyncio._get_running_loop() is not None:
+            return await self._see_through(asyncio.ensure_future(work()))
+        with anyio.CancelScope(shield=True):
+            return await work()
+        raise AssertionError("nothing cancels a shielded scope")
+
+    async def in_thread(self, work: Callable[..., T], *args: Any) -> T:
+        loop = asyncio._get_running_loop()
+        if loop is not None:
+            context = contextvars.copy_context()
+            return await self._see_through(loop.run_in_executor(None, context.run, work, *args))
+        with anyio.CancelScope(shield=True):
+            return await anyio.to_thread.run_sync(work, *args)
+        raise AssertionError("nothing cancels a shielded scope")
+
+    async def _see_through(self, future: asyncio.Future[T]) -> T:
+        with anyio.CancelScope(shield=True):
+            while not future.done():
+                try:
+                    await asyncio.wait((future,))
+                except asyncio.CancelledError as cancellation:
+                    self._deferred = cancellation
+        return future.result()
+
+    def release(self) -> None:
+        deferred, self._deferred = self._deferred, None
+        if deferred is not None:
+            raise deferred

@@ -1,0 +1,272 @@
+"""``Runtime``: a store, its settings, and the runs that this process makes on it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import threading
+import time
+import uuid
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any, Literal, Self, TypeVar, overload
+from weakref import WeakValueDictionary
+
+from noetic_otel.errors import UsageError
+from noetic_otel.ledger import values
+from noetic_otel.ledger.exposure import LedgerStats, stats_of
+from noetic_otel.ledger.identity import Digester
+from noetic_otel.ledger.retention import Retention
+from noetic_otel.runtime.attempt import Attempt
+from noetic_otel.runtime.definition import Step, definition_of, require_name
+from noetic_otel.runtime.driver import drive, drive_sync
+from noetic_otel.runtime.live import LiveEvent
+from noetic_otel.runtime.policy import Budget, require_choice, require_count
+from noetic_otel.runtime.port import Port
+from noetic_otel.runtime.recovery import recover_abandoned
+from noetic_otel.runtime.signature import arguments_of
+from noetic_otel.runtime.watcher import Watcher
+from noetic_otel.store import open_store
+from noetic_otel.store.protocol import Store
+from noetic_otel.store.records import Run
+from noetic_otel.telemetry.content import ContentPolicy, Redactor, capture_from_environment
+from noetic_otel.telemetry.export import Export
+
+T = TypeVar("T")
+
+_RECENT_RUNS = 16
+"""How many ended runs keep their live events for a reader who comes late."""
+
+
+class Runtime:
+    """Runs steps durably on one store. Close it, or use it in a ``with``, to ship its last spans.
+
+    Args:
+        store: A SQLite file, ``":memory:"``, a ``postgresql://`` URL, or an open store, which the
+            caller then closes. The default is ``NOETIC_STORE``, then ``.noetic/store.db``.
+        retention: The caps on each run's ledger.
+        strict: Stop an attempt rather than let it repeat finished work.
+        durability: ``"process"`` survives a kill; ``"full"`` survives a loss of power too.
+        endpoint: Where to send spans, if not where the ``OTEL_*`` variables say.
+        capture_content: Export prompts, replies and exception text. The default follows
+            ``OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT``.
+        redact: Given an attribute's name and captured text, returns what may be exported.
+        legacy_attributes: Also export the attribute names of ``@noetic-tools/core``.
+        trace_per: ``"attempt"`` gives each attempt a trace of its own, linked to the last.
+        max_crashes: Park a run that has died this many times in a row at one step.
+    """
+
+    def __init__(
+        self,
+        store: str | os.PathLike[str] | Store | None = None,
+        *,
+        retention: Retention | None = None,
+        strict: bool = False,
+        durability: Literal["process", "full"] = "process",
+        endpoint: str | None = None,
+        capture_content: bool | None = None,
+        redact: Redactor | None = None,
+        legacy_attributes: bool = False,
+        trace_per: Literal["run", "attempt"] = "run",
+        max_crashes: float = 5,
+    ) -> None:
+        require_choice("trace_per", trace_per, ("run", "attempt"))
+        require_choice("durability", durability, ("process", "full"))
+        if max_crashes != math.inf:
+            require_count("max_crashes", max_crashes)
+        if not isinstance(retention, Retention | None):
+            raise UsageError(
+                "STEP_LEDGER_RETENTION_INVALID",
+                f"retention is {retention!r}.",
+                "Write retention=Retention(max_entries=...).",
+            )
+        self._retention = retention or Retention()
+        self._strict = strict
+        self._trace_per = trace_per
+        self._max_crashes = max_crashes
+        capture = capture_from_environment() if capture_content is None else capture_content
+        self._content = ContentPolicy(capture, redact)
+        self._memory = threading.RLock()
+        self._live: dict[str, Attempt] = {}
+        self._ports: WeakValueDictionary[str, Port] = WeakValueDictionary()
+        self._recent: deque[Port] = deque(maxlen=_RECENT_RUNS)
+        self._watcher = Watcher(self._live)
+        self._closed = False
+        with contextlib.ExitStack() as closing:
+            if store is None or not hasattr(store, "acquire"):
+                store = open_store(store, durability=durability)
+                closing.callback(store.close)
+            self._store: Store = store  # type: ignore[assignment]
+            self._digest = Digester(self._store.digest_key)
+            self._shared = Port("", self._store, self._memory)
+            self._export = Export(
+                self._store, endpoint=endpoint, legacy_attributes=legacy_attributes
+            )
+            closing.callback(self._export.close)
+            closing.callback(self._watcher.close)
+            recover_abandoned(self._store, self._export.committed)
+            self._closing = closing.pop_all()
+
+    @overload
+    async def run(
+        self,
+        step: Callable[..., Coroutine[Any, Any, T]],
+        /,
+        *args: Any,
+        run_id: str | None = None,
+        session_id: str | None = None,
+        resource_id: str | None = None,
+        budget: Budget | None = None,
+    ) -> T: ...
+
+    @overload
+    async def run(
+        self,
+        step: Callable[..., T],
+        /,
+        *args: Any,
+        run_id: str | None = None,
+        session_id: str | None = None,
+        resource_id: str | None = None,
+        budget: Budget | None = None,
+    ) -> T: ...
+
+    async def run(
+        self,
+        step: Step,
+        /,
+        *args: Any,
+        run_id: str | None = None,
+        session_id: str | None = None,
+        resource_id: str | None = None,
+        budget: Budget | None = None,
+    ) -> Any:
+        """Call the step as a run, and give its value. The same ``run_id`` again resumes.
+
+        Raises ``RunPaused`` if the run must wait for a person. A step's own exception leaves as
+        itself.
+        """
+        run = self._describe(step, args, run_id, session_id, resource_id)
+        return await drive(self, step, args, run, budget)
+
+    @overload
+    def run_sync(
+        self,
+        step: Callable[..., Coroutine[Any, Any, T]],
+        /,
+        *args: Any,
+        run_id: str | None = None,
+        session_id: str | None = None,
+        resource_id: str | None = None,
+        budget: Budget | None = None,
+    ) -> T: ...
+
+    @overload
+    def run_sync(
+        self,
+        step: Callable[..., T],
+        /,
+        *args: Any,
+        run_id: str | None = None,
+        session_id: str | None = None,
+        resource_id: str | None = None,
+        budget: Budget | None = None,
+    ) -> T: ...
+
+    def run_sync(
+        self,
+        step: Step,
+        /,
+        *args: Any,
+        run_id: str | None = None,
+        session_id: str | None = None,
+        resource_id: str | None = None,
+        budget: Budget | None = None,
+    ) -> Any:
+        """``run``, for code with no event loop. An ``async def`` step runs on asyncio."""
+        run = self._describe(step, args, run_id, session_id, resource_id)
+        return drive_sync(self, step, args, run, budget)
+
+    def events(self, run_id: str) -> AsyncIterator[LiveEvent]:
+        """The run's live events, from the last 10,000 until its attempt in this process ends."""
+        return _follow(self._port(run_id))
+
+    def stats(self, run_id: str) -> LedgerStats:
+        """The counters of the run's ledger, and what a resume would have to run again."""
+        return stats_of(self._store.snapshot(self._stored(run_id).run_id))
+
+    def clear(self, run_id: str) -> None:
+        """Remove all of a run, so that its id starts afresh. A live or paused run is refused."""
+        if self._stored(run_id).status == "paused":
+            raise UsageError(
+                "RUN_IN_USE",
+                f"Run {run_id!r} is paused.",
+                "Answer its requests and let it finish, or cancel it first.",
+            )
+        self._store.delete_run(run_id)
+
+    def close(self) -> None:
+        """Ship the spans that are left, within a bound, and close the store."""
+        self._closed = True
+        self._closing.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _stored(self, run_id: str) -> Run:
+        run = self._store.get_run(run_id)
+        if run is None:
+            raise UsageError(
+                "UNKNOWN_RUN",
+                f"{self._store.location} has no run {run_id!r}.",
+                "`noetic-otel runs` lists those that it has.",
+            )
+        return run
+
+    def _port(self, run_id: str) -> Port:
+        with self._memory:
+            port = self._ports.get(run_id)
+            if port is None:
+                port = self._ports[run_id] = Port(run_id, self._store, self._memory)
+                self._recent.append(port)
+            return port
+
+    def _describe(
+        self,
+        step: Step,
+        args: tuple[Any, ...],
+        run_id: str | None,
+        session_id: str | None = None,
+        resource_id: str | None = None,
+    ) -> Run:
+        """The row that this call would have as a new run."""
+        if self._closed:
+            raise UsageError("RUNTIME_CLOSED", "This runtime is closed.", "Make a new Runtime.")
+        definition = definition_of(step, "UNKNOWN_STEP")
+        run_id = f"{definition.id[:24]}-{uuid.uuid4().hex[:12]}" if run_id is None else run_id
+        require_name("run id", run_id, "INVALID_NAME")
+        for what, name in (("session id", session_id), ("resource id", resource_id)):
+            if name is not None:
+                require_name(what, name, "INVALID_NAME")
+        signature = definition.signature
+        described = signature.arguments(args, {}) if signature else arguments_of({"args": args})
+        now = time.time()
+        run = Run(run_id, definition.id, self._digest(described.json), "queued", 0, now, now)
+        run.session_id, run.resource_id = session_id, resource_id
+        run.target = signature.target if signature else None
+        # An ignored argument is often a key or a token, which must not be stored.
+        if signature is None or not signature.passes_ignored(args):
+            with contextlib.suppress(values.Unserialisable):
+                run.arguments = values.encode(list(args))
+        return run
+
+
+async def _follow(port: Port) -> AsyncIterator[LiveEvent]:
+    """Holds the port for as long as someone reads, so that the run finds this very feed."""
+    async with contextlib.aclosing(port.events.follow()) as events:
+        async for event in events:
+            yield event

@@ -1,0 +1,159 @@
+"""What a step can learn of, and add to, the run that it is in."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, MutableMapping
+from typing import Any
+
+from noetic_otel.conventions import attrs
+from noetic_otel.conventions.span import CLIENT, Attributes
+from noetic_otel.errors import UsageError
+from noetic_otel.ledger import values
+from noetic_otel.runtime.frame import Frame, current_frame
+from noetic_otel.runtime.policy import require_amount
+from noetic_otel.store.records import Usage
+from noetic_otel.telemetry.content import printable
+
+_PRIVATE = "\0"
+
+
+class RunState(MutableMapping[str, Any]):
+    """Values by name, whose writes replay with the step that made them.
+
+    Reading gives a copy. To change a list or a dict that is held here, assign it again.
+    """
+
+    def __init__(self, frame: Frame, prefix: str = "") -> None:
+        self._frame = frame
+        self._prefix = prefix
+
+    def __getitem__(self, key: str) -> Any:
+        encoded = self._frame.state.get(self._prefix + key) if isinstance(key, str) else None
+        if encoded is None:
+            raise KeyError(key)
+        return values.decode(encoded)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        try:
+            if not isinstance(key, str) or not key.isprintable():
+                raise values.Unserialisable("its key is not printable text")
+            encoded = values.encode(value)
+        except values.Unserialisable as error:
+            raise UsageError(
+                "INVALID_STATE_VALUE",
+                f"The run's state cannot hold {key!r}: {error}.",
+                "Use string keys, and values that a step could return.",
+            ) from None
+        self._writer().write(self._prefix + key, encoded)
+
+    def __delitem__(self, key: str) -> None:
+        if self._prefix + key not in self._frame.state:
+            raise KeyError(key)
+        self._writer().write(self._prefix + key, None)
+
+    def __iter__(self) -> Iterator[str]:
+        # Sorted, because the order of insertion would differ after a replay.
+        held = [
+            key for key in list(self._frame.state) if key.startswith(_PRIVATE) == bool(self._prefix)
+        ]
+        return iter(sorted(key.removeprefix(self._prefix) for key in held))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __repr__(self) -> str:
+        return f"RunState({dict(self)!r})"
+
+    def _writer(self) -> Frame:
+        """A write belongs to the step that makes it, even through a parent's mapping."""
+        frame = current_frame("Writing to the run's state")
+        if frame.state is not self._frame.state:
+            raise UsageError(
+                "STATE_OF_ANOTHER_BRANCH",
+                "This state belongs to another run, parallel path or spawned child.",
+                "Call current_run().state in the step that writes.",
+            )
+        return frame
+
+
+def private_state(frame: Frame) -> RunState:
+    """The runtime's own part of the state, which users neither see nor clash with."""
+    return RunState(frame, _PRIVATE)
+
+
+class RunContext:
+    """The run as the calling step sees it."""
+
+    def __init__(self, frame: Frame) -> None:
+        self._frame = frame
+
+    @property
+    def run_id(self) -> str:
+        return self._frame.attempt.run.run_id
+
+    @property
+    def attempt(self) -> int:
+        return self._frame.attempt.run.attempt
+
+    @property
+    def path(self) -> str:
+        return self._frame.node.path
+
+    @property
+    def state(self) -> RunState:
+        return RunState(self._frame)
+
+    @property
+    def usage(self) -> Usage:
+        """The whole run's, replayed work included."""
+        return self._frame.attempt.top.usage
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same whenever this call runs, and different for every other call."""
+        return self._frame.attempt.unique(self._frame.node.path)
+
+    def record_usage(
+        self,
+        model: str,
+        *,
+        provider: str | None = None,
+        input_tokens: int | None = None,
+        output_tokens: int | None = None,
+        cache_read_tokens: int | None = None,
+        cache_write_tokens: int | None = None,
+        cost_usd: float | None = None,
+    ) -> None:
+        """Account for a model call that the step made itself. Cached tokens are part of input."""
+        usage = Usage(input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, cost_usd)
+        for name in usage.__struct_fields__:
+            if (figure := getattr(usage, name)) is not None:
+                require_amount(name, figure)
+        frame, model = current_frame("Recording usage"), printable(str(model))[:200]
+        attributes = {attrs.OPERATION: "chat", attrs.MODEL: model, **usage_attributes(usage)}
+        if provider is not None:
+            attributes[attrs.PROVIDER] = printable(provider)
+        journal = frame.attempt.journal
+        with journal.lock:
+            frame.add_usage(usage)
+            span = journal.child(frame.span, f"chat {model}", attributes, CLIENT, instant=True)
+            journal.close(span, "completed", instant=True)
+            frame.attempt.commit()
+
+
+def usage_attributes(usage: Usage) -> Attributes:
+    counts = {
+        attrs.INPUT_TOKENS: usage.input_tokens,
+        attrs.OUTPUT_TOKENS: usage.output_tokens,
+        attrs.CACHE_READ_TOKENS: usage.cache_read_tokens,
+        attrs.CACHE_WRITE_TOKENS: usage.cache_write_tokens,
+    }
+    found: Attributes = {name: int(count) for name, count in counts.items() if count is not None}
+    if usage.cost_usd is not None:
+        found[attrs.COST] = float(usage.cost_usd)
+    return found
+
+
+def current_run() -> RunContext:
+    """The run that the caller is in. Outside one, this raises ``NO_ACTIVE_RUN``."""
+    return RunContext(current_frame("current_run()"))

@@ -1,0 +1,166 @@
+"""What a step is, and what one call of it is."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from noetic_otel.conventions import names
+from noetic_otel.conventions.span import INTERNAL, Attributes
+from noetic_otel.errors import UsageError
+from noetic_otel.ledger import identity
+from noetic_otel.ledger.values import Identified
+from noetic_otel.runtime.policy import Retry, require_amount
+from noetic_otel.runtime.signature import Arguments, Signature
+
+if TYPE_CHECKING:
+    from noetic_otel.runtime.frame import Frame
+    from noetic_otel.runtime.live import LiveEvent
+    from noetic_otel.store.records import Request
+
+Step = Callable[..., Any]
+F = TypeVar("F", bound=Step)
+
+_LONGEST_NAME = 128
+_registry: dict[str, Step] = {}
+
+
+def require_name(what: str, name: object, code: str) -> None:
+    if not isinstance(name, str) or not name.strip():
+        raise UsageError(code, f"The {what} is {name!r}.", "Give a string that is not empty.")
+    if not name.isprintable() or len(name.encode()) > _LONGEST_NAME:
+        raise UsageError(
+            "INVALID_NAME",
+            f"The {what} {name[:40]!r} is too long or cannot be printed.",
+            f"Use at most {_LONGEST_NAME} bytes of printable text.",
+        )
+
+
+@dataclass(eq=False)
+class Definition(Identified):
+    id: str
+    kind: str = "code"
+    signature: Signature | None = None
+    version: str = ""
+    durable: bool = True
+    idempotent: bool = True
+    retry: Retry | None = None
+    timeout: float | None = None
+    approval_expiry: float | None = None
+    emit: bool | Callable[[LiveEvent], bool] = True
+    children: tuple[Step, ...] = ()
+    settings: Any = None
+    """Whatever else decides a combinator's result, in JSON's types. Its children count anyway."""
+    asks: bool = False
+    """A call may file a request, so it is worth making even once the run has paused."""
+
+    def __post_init__(self) -> None:
+        require_name("step id", self.id, "EMPTY_STEP_ID")
+        for name in ("timeout", "approval_expiry"):
+            if (seconds := getattr(self, name)) is not None:
+                require_amount(name, seconds)
+        if not self.idempotent and (self.retry is not None or not self.durable):
+            option = "retry" if self.retry is not None else "durable=False"
+            raise UsageError(
+                "INVALID_STEP_OPTIONS",
+                f"Step {self.id!r} is not idempotent, yet has {option}.",
+                f"That would repeat its side effect. Remove {option}.",
+            )
+        self.escaped_id = identity.escape(self.id)
+        self.span_prefix = names.STEP if self.kind == "code" else self.kind
+
+    def identity(self) -> Any:
+        return [self.id, self.kind, self.version, self.fingerprint.hex()]
+
+    @functools.cached_property
+    def fingerprint(self) -> bytes:
+        """Of the settings under which an entry may replay; empty for a plain step."""
+        return settings_fingerprint(self.settings, self.children)
+
+
+def settings_fingerprint(settings: Any, children: tuple[Step, ...]) -> bytes:
+    if settings is None and not children:
+        return b""
+    parts = [settings, [definition_of(child).identity() for child in children]]
+    return identity.fingerprint(repr(parts).encode(errors="replace"))
+
+
+class Hooks:
+    """Lets a kind of step join the commits that the dispatch path makes for it.
+
+    Each runs with the commit lock held, so what it stages is stored with that commit.
+    """
+
+    def on_request(self, frame: Frame, request: Request) -> None:
+        """A new request is being filed."""
+
+    def on_decision(self, frame: Frame, request: Request) -> None:
+        """A request's answer is being applied for the first time."""
+
+    def on_start(self, frame: Frame) -> None:
+        """The body is about to run."""
+
+    def on_value(self, frame: Frame, value: Any) -> None:
+        """The step has completed with this value."""
+
+    def value_for(self, frame: Frame, request: Request, default: Callable[[], Any]) -> Any:
+        """The step's value when an answer stands in for its body.
+
+        ``default`` gives a person's ``result``, and raises for a denial or an abandonment.
+        """
+        return default()
+
+
+NO_HOOKS = Hooks()
+
+
+@dataclass(slots=True)
+class Call:
+    step: Definition
+    arguments: Arguments
+    key: str | None = None
+    durable: bool = True
+    needs_approval: bool = False
+    receipt: bool = False
+    """Keep a receipt although the step is idempotent, so that retention cannot lose its value."""
+    uncertain: bool = False
+    """Something other than this run's ledger shows that its side effect has begun before."""
+    settings: bytes | None = None
+    """In place of the step's own fingerprint, where its children depend on the input."""
+    subject: str | None = None
+    """What the span's name ends with, if not the step's id."""
+    span_kind: int = INTERNAL
+    attributes: Attributes = field(default_factory=dict)
+    """For the span of a step that runs. A replay does not get them."""
+    hooks: Hooks = NO_HOOKS
+
+
+def register(step: F, definition: Definition) -> F:
+    step.__noetic_step__ = definition  # type: ignore[attr-defined]
+    _registry[definition.id] = step
+    return step
+
+
+def definition_of(step: object, code: str = "MISSING_CHILD_STEP") -> Definition:
+    definition = getattr(step, "__noetic_step__", None)
+    if not isinstance(definition, Definition):
+        name = getattr(step, "__qualname__", None) or type(step).__name__
+        raise UsageError(code, f"{name} is not a step.", "Decorate the function with @step.")
+    return definition
+
+
+def find_step(step_id: str) -> Step | None:
+    """The step that was last built with this id."""
+    return _registry.get(step_id)
+
+
+def child_steps(step: Step) -> list[Step]:
+    """The children that a step declares. Nothing runs."""
+    return list(definition_of(step, "UNKNOWN_STEP").children)
+
+
+def any_step(step: Step, test: Callable[[Step], bool]) -> bool:
+    """Whether the step, or any that is declared under it, passes the test. Nothing runs."""
+    return test(step) or any(any_step(child, test) for child in child_steps(step))

@@ -1,0 +1,140 @@
+"""Takes a run through one attempt: open it, call the root step, drain, close."""
+
+from __future__ import annotations
+
+import inspect
+import time
+from typing import TYPE_CHECKING, Any
+
+import anyio
+
+from noetic_otel.errors import UsageError
+from noetic_otel.runtime.attempt import Attempt
+from noetic_otel.runtime.concurrency import Shield, current_task, loop_caller, on_event_loop
+from noetic_otel.runtime.definition import Step
+from noetic_otel.runtime.dispatch import invoke
+from noetic_otel.runtime.frame import CURRENT
+from noetic_otel.runtime.lifecycle import close_attempt, open_attempt, shoo_strays
+from noetic_otel.runtime.policy import Budget
+from noetic_otel.store.records import Run
+
+if TYPE_CHECKING:
+    from noetic_otel.runtime.core import Runtime
+
+_POLL_SECONDS = 0.005
+# A command that is closing a dead attempt's spans holds the run for a moment.
+_PATIENCE_SECONDS = 0.5
+
+
+async def drive(
+    runtime: Runtime, step: Step, args: tuple[Any, ...], run: Run, budget: Budget | None = None
+) -> Any:
+    shield, deadline = Shield(), time.monotonic() + _PATIENCE_SECONDS
+
+    async def call(work: Any, *arguments: Any) -> Any:
+        return (
+            await shield.in_thread(work, *arguments) if runtime._store.remote else work(*arguments)
+        )
+
+    while (attempt := await call(_begin, runtime, run, budget, deadline)) is None:
+        shield.release()
+        await anyio.sleep(_POLL_SECONDS * 10)
+    value, error = None, None
+    token = CURRENT.set(attempt.top)
+    try:
+        shield.release()
+        with anyio.CancelScope() as cancellable:
+            soon = loop_caller()
+            attempt.cancel_root = lambda: soon(cancellable.cancel)
+            attempt.top.task = current_task()
+            await call(attempt.port.open, attempt)
+            value = await invoke(attempt.top, step, *args)
+        if cancellable.cancelled_caught:
+            attempt.top.halted = True
+    except GeneratorExit as abandoned:
+        _end(attempt, None, abandoned)
+        raise
+    except BaseException as raised:
+        error = raised
+    CURRENT.reset(token)
+    try:
+        if shoo_strays(attempt, error):
+            await shield.run(lambda: _drain(attempt, error))
+    finally:
+        error = await call(_end, attempt, value, error)
+    shield.release()
+    if error is not None:
+        raise error
+    return value
+
+
+def drive_sync(
+    runtime: Runtime, step: Step, args: tuple[Any, ...], run: Run, budget: Budget | None = None
+) -> Any:
+    """A ``def`` root runs in the calling thread, with no event loop."""
+    if inspect.iscoroutinefunction(step) or inspect.iscoroutinefunction(type(step).__call__):
+        if on_event_loop():
+            raise UsageError(
+                "RUN_SYNC_IN_EVENT_LOOP",
+                "run_sync was called from inside an event loop.",
+                "Write `await runtime.run(...)` here.",
+            )
+        return anyio.run(drive, runtime, step, args, run, budget)
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while (attempt := _begin(runtime, run, budget, deadline)) is None:
+        time.sleep(_POLL_SECONDS * 10)
+    value, error = None, None
+    token = CURRENT.set(attempt.top)
+    try:
+        attempt.top.task = current_task()
+        attempt.port.open(attempt)
+        value = step(*args)
+    except BaseException as raised:
+        error = raised
+    CURRENT.reset(token)
+    try:
+        while shoo_strays(attempt, error):
+            time.sleep(_POLL_SECONDS)
+    finally:
+        error = _end(attempt, value, error)
+    if error is not None:
+        raise error
+    return value
+
+
+async def _drain(attempt: Attempt, error: BaseException | None) -> None:
+    while shoo_strays(attempt, error):
+        await anyio.sleep(_POLL_SECONDS)
+
+
+def _begin(runtime: Runtime, run: Run, budget: Budget | None, deadline: float) -> Attempt | None:
+    """``None`` if the run is in use, and may soon not be."""
+    enrol(runtime, run)
+    try:
+        attempt = open_attempt(runtime, run.run_id, budget)
+    except UsageError as error:
+        brief = error.code == "RUN_IN_USE" and run.run_id not in runtime._live
+        if brief and time.monotonic() < deadline:
+            return None
+        raise
+    runtime._live[run.run_id] = attempt
+    runtime._watcher.start()
+    return attempt
+
+
+def enrol(runtime: Runtime, run: Run) -> Run:
+    """Store the run if it is new, and refuse its id if that belongs to another call."""
+    stored = runtime._store.create_run(run)
+    if (stored.name, stored.arguments_digest) != (run.name, run.arguments_digest):
+        other = "other arguments" if stored.name == run.name else f"the step {stored.name!r}"
+        raise UsageError(
+            "RUN_ARGUMENTS_CHANGED",
+            f"Run {run.run_id!r} was started with {other}.",
+            "Make the same call to resume it, or choose a new run_id.",
+        )
+    return stored
+
+
+def _end(attempt: Attempt, value: Any, error: BaseException | None) -> BaseException | None:
+    attempt.runtime._live.pop(attempt.run.run_id, None)
+    return close_attempt(attempt, value, error)

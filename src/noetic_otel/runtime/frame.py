@@ -1,0 +1,198 @@
+"""An open step, pass, tick or path, and the effects gathered under it so far."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from noetic_otel.errors import Halt, UsageError
+from noetic_otel.ledger.tree import Node
+from noetic_otel.runtime.concurrency import Shield
+from noetic_otel.store.records import LogLine, Usage
+from noetic_otel.telemetry.recording import RecordedSpan
+
+if TYPE_CHECKING:
+    from noetic_otel.runtime.attempt import Attempt
+    from noetic_otel.runtime.definition import Call
+    from noetic_otel.runtime.mailbox import Letter
+
+CURRENT: ContextVar[Frame | None] = ContextVar("noetic_otel.frame", default=None)
+NO_USAGE = Usage()
+
+
+class Frame:
+    """Effects are written through to every ancestor as they happen, which keeps their order.
+
+    The attempt's ``memory`` lock guards them.
+    """
+
+    # Most frames never change these, so the class holds the defaults.
+    call: Call | None = None
+    """``None`` for a scope, and for the frame above the root."""
+    isolated = False
+    ended = False
+    shooed = False
+    halted = False
+    """A ``Halt`` was raised inside it, so whatever it returns is not its result."""
+    received = False
+    """It took a message that was sent from outside it."""
+    queue_fed = False
+    worker = False
+    """It shares a queue's receiving end with a concurrent step."""
+    rerun_cause: str | None = None
+    open_below = 0
+    open_children = 0
+    waiting = 0
+    child_seconds = 0.0
+    saved_seconds = 0.0
+    """What the steps replayed under it once took."""
+    usage = NO_USAGE
+    own_usage: Usage | None = None
+    handled: Exception | None = None
+    """An error that failed this scope, though its combinator goes on."""
+    taken: list[Letter] | None = None
+    """If set, collects what it takes from queues that are filled outside it."""
+    on_leave: Callable[[], None] | None = None
+    """Runs as a scope ends, with the commit lock held."""
+
+    def __init__(
+        self, attempt: Attempt, parent: Frame | None, node: Node, span: RecordedSpan, task: Any
+    ) -> None:
+        self.attempt = attempt
+        self.parent = parent
+        self.node = node
+        self.span = span
+        self.task = task
+        self.writes: dict[str, bytes | None] = {}
+        self.sends: dict[object, Letter] = {}
+        self.state: dict[str, bytes] = parent.state if parent else {}
+        self.ambient: Mapping[str, Any] = parent.ambient if parent else {}
+        """What descendants inherit but the ledger does not keep. Replace it; never change it."""
+        self.branched: bool = parent is not None and parent.branched
+        """It, or an ancestor, runs beside its parent rather than in its parent's task."""
+        self.keeps_children: bool = parent is not None and parent.keeps_children
+        """A new try or a settled tick may need the nodes of finished descendants."""
+        self.guard: Frame | None = parent.guard if parent else None
+        """The nearest step, itself included, that is not idempotent."""
+        self.ambiguous: Node | None = parent.ambiguous if parent else None
+        """The node above a concurrent ancestor that its arguments do not tell from its twins."""
+
+    def chain(self) -> Iterator[Frame]:
+        frame: Frame | None = self
+        while frame is not None:
+            yield frame
+            frame = frame.parent
+
+    def contains(self, other: Frame | None) -> bool:
+        return other is not None and any(frame is self for frame in other.chain())
+
+    @property
+    def step_id(self) -> str | None:
+        return next((frame.call.step.id for frame in self.chain() if frame.call), None)
+
+    @property
+    def elapsed(self) -> float:
+        """Seconds since it opened, plus those that its replayed steps once took."""
+        now = self.attempt.journal.now()
+        return (now - self.span.record.start_ns) / 1e9 + self.saved_seconds
+
+    def halt(self) -> Halt:
+        """The exception that unwinds this frame, whose ancestors now cannot be recorded."""
+        for frame in self.chain():
+            frame.halted = True
+        return Halt()
+
+    def check_halt(self) -> None:
+        if self.attempt.stopped is not None:
+            raise self.halt()
+
+    @contextlib.contextmanager
+    def idle(self) -> Iterator[None]:
+        """Mark the frame as waiting, so that no other step's grace period waits for it."""
+        self.waiting += 1
+        try:
+            yield
+        finally:
+            self.waiting -= 1
+
+    def isolate(self) -> None:
+        """Work on a copy of the state. Values are held encoded, so the copy is a deep one."""
+        with self.attempt.memory:
+            self.state = dict(self.state)
+        self.isolated = True
+        if self.state:
+            self.attempt.warn_of_large_state(self.state)
+
+    def write(self, key: str, value: bytes | None) -> None:
+        with self.attempt.memory:
+            if value is None:
+                self.state.pop(key, None)
+            else:
+                self.state[key] = value
+            for frame in self.chain():
+                frame.writes[key] = value
+                if frame.isolated:
+                    break
+
+    def add_usage(self, usage: Usage, *, replayed: bool = False) -> None:
+        with self.attempt.memory:
+            for frame in self.chain():
+                frame.usage += usage
+            owner = None if replayed else next((f for f in self.chain() if f.call), None)
+            if owner is not None:
+                owner.own_usage = (owner.own_usage or NO_USAGE) + usage
+
+    def emit(self, type: str, data: Mapping[str, Any]) -> None:
+        """Publish a live event, named ``{agent}:{type}``."""
+        step = next((frame.call.step for frame in self.chain() if frame.call), None)
+        agent = self.ambient.get("agent", self.attempt.run.name)
+        self.attempt.port.events.publish(agent, type, data, step.emit if step else True)
+
+    def stage(
+        self, lines: Sequence[LogLine] = (), values: Mapping[str, bytes | None] | None = None
+    ) -> None:
+        """Add log lines and named values to the attempt's next commit."""
+        journal = self.attempt.journal
+        with journal.lock:
+            journal.pending.lines.extend(lines)
+            journal.pending.values.update(values or {})
+
+    @property
+    def memo(self) -> bytes | None:
+        return self.node.start.memo if self.node.start else None
+
+    def set_memo(self, memo: bytes) -> None:
+        """Remember something on the step's start row, beyond the reach of retention."""
+        assert self.node.start is not None
+        journal = self.attempt.journal
+        with journal.lock:
+            self.node.start.memo = memo
+            journal.pending.starts.append(self.node.start)
+            journal.checkpoint(self.span)
+
+    async def off_loop(self, work: Callable[..., Any], *args: Any) -> Any:
+        """Do something that commits, in a thread if the store is across a network."""
+        if not self.attempt.store.remote:
+            return work(*args)
+        shield = Shield()
+        result = await shield.in_thread(work, *args)
+        shield.release()
+        return result
+
+    async def flush(self) -> None:
+        """Store what has been staged, and this frame's span as it now stands."""
+        await self.off_loop(self.attempt.journal.checkpoint, self.span)
+
+
+def current_frame(what: str = "This") -> Frame:
+    frame = CURRENT.get()
+    if frame is None:
+        raise UsageError(
+            "NO_ACTIVE_RUN",
+            f"{what} needs a run, and none is active here.",
+            "Call it under Runtime.run. A thread must be started with the run's context, as"
+            " asyncio.to_thread and anyio.to_thread.run_sync do.",
+        )
+    return frame

@@ -1,0 +1,254 @@
+"""How an attempt opens and closes: its span, and what the run's row then says."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import time
+from typing import TYPE_CHECKING, Any, cast
+
+from msgspec.structs import replace
+from opentelemetry import trace
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from noetic_otel.conventions import attrs, digests, names
+from noetic_otel.conventions.span import Attributes, Link
+from noetic_otel.errors import Halt, RunFailure, RunPaused, StoreError
+from noetic_otel.ledger import values
+from noetic_otel.ledger.exposure import Exposure, LedgerStats, stats_of
+from noetic_otel.runtime import completion
+from noetic_otel.runtime.attempt import Attempt
+from noetic_otel.runtime.concurrency import current_task
+from noetic_otel.runtime.frame import Frame
+from noetic_otel.runtime.ledger_spans import note_drops, total_attributes
+from noetic_otel.runtime.policy import Budget
+from noetic_otel.runtime.recovery import recover
+from noetic_otel.store.protocol import Writer
+from noetic_otel.store.records import Decision, Run, RunStatus
+from noetic_otel.telemetry.journal import new_trace_id
+
+if TYPE_CHECKING:
+    from noetic_otel.runtime.core import Runtime
+
+log = logging.getLogger("noetic_otel")
+
+
+def open_attempt(runtime: Runtime, run_id: str, budget: Budget | None) -> Attempt:
+    store = runtime._store
+    writer = store.acquire(run_id)
+    try:
+        run = recover(store, writer, runtime._export.committed)
+        if run.status == "parked" and run.crashes >= runtime._max_crashes:
+            raise _parked(run)
+        attempt = _open(runtime, writer, replace(run, attempt=run.attempt + 1), budget)
+    except BaseException:
+        writer.release()
+        raise
+    return attempt
+
+
+def _open(runtime: Runtime, writer: Writer, run: Run, budget: Budget | None) -> Attempt:
+    store = runtime._store
+    attempt = Attempt(
+        runtime, writer, run, store.snapshot(run.run_id), runtime._port(run.run_id), budget
+    )
+    journal, ledger = attempt.journal, attempt.ledger
+    trace_id, parent_id, links = _place_in_trace(runtime, run)
+    attempt.span = span = journal.open(
+        f"{names.ATTEMPT} {run.name}",
+        trace_id,
+        parent_id,
+        _identity(run) | {attrs.OPERATION: names.ATTEMPT},
+    )
+    span.record.links.extend(Link(*link) for link in links)
+    attempt.top = Frame(attempt, None, ledger.tree.top, span, None)
+    run.last_span = trace_id, span.record.span_id
+    run.first_span = run.first_span or run.last_span
+    run.status, run.updated_at, run.error = "running", time.time(), None
+
+    start = journal.child(span, f"{names.ATTEMPT_START} {run.name}", _loaded(attempt), instant=True)
+    for held, _ in ledger.unreadable:
+        log.warning("Entry %d of run %r is corrupt; its step will run again.", held.seq, run.run_id)
+    note_drops(start, "corrupt", ledger.unreadable, journal)
+    journal.close(start, "completed")
+    journal.pending.run, journal.pending.resource = run, runtime._export.resource
+    reason = store.cancel_reason(run.run_id)
+    if not attempt.commit():
+        assert journal.failure is not None
+        raise journal.failure
+    if reason is not None:
+        attempt.stop(RunFailure("cancelled", reason), "cancelled")
+    elif run.crashes >= runtime._max_crashes:
+        span.record.attributes[attrs.PARKED] = True
+        attempt.stop(_parked(run), "failed")
+    return attempt
+
+
+def _parked(run: Run) -> RunFailure:
+    return RunFailure(
+        "parked",
+        f"Run {run.run_id!r} died {run.crashes} times in a row at {run.crash_path}. Mend the"
+        f" cause, then: noetic-otel resume {run.run_id} --unpark",
+        path=run.crash_path,
+    )
+
+
+def _place_in_trace(runtime: Runtime, run: Run) -> tuple[str, str | None, list[tuple[str, str]]]:
+    """The attempt's trace, parent span and links. The first attempt also settles sampling."""
+    if run.first_span is not None and run.last_span is not None:
+        if runtime._trace_per == "attempt":
+            return new_trace_id(), None, [run.last_span]
+        return *run.first_span, [run.last_span]
+    context = None
+    if run.traceparent is not None:
+        context = TraceContextTextMapPropagator().extract({"traceparent": run.traceparent})
+    caller = trace.get_current_span(context).get_span_context()
+    under_caller = caller.is_valid and run.parent_span is None
+    trace_id = f"{caller.trace_id:032x}" if under_caller else new_trace_id()
+    name = f"{names.ATTEMPT} {run.name}"
+    run.sampled = runtime._export.sample(trace_id, name, caller if under_caller else None)
+    parent_id = f"{caller.span_id:016x}" if under_caller else None
+    return trace_id, parent_id, [run.parent_span] if run.parent_span else []
+
+
+def _identity(run: Run) -> Attributes:
+    known = {
+        attrs.SESSION_ID: run.session_id,
+        attrs.CONVERSATION_ID: run.session_id,
+        attrs.RESOURCE_ID: run.resource_id,
+        attrs.PARENT_RUN: run.parent_run,
+    }
+    return {name: value for name, value in known.items() if value is not None}
+
+
+def _loaded(attempt: Attempt) -> Attributes:
+    ledger = attempt.ledger
+    caps = {
+        attrs.MAX_ENTRIES: ledger.retention.max_entries,
+        attrs.MAX_ENTRY_BYTES: ledger.retention.max_entry_bytes,
+    }
+    return {
+        **_identity(attempt.run),
+        **{name: int(cap) for name, cap in caps.items() if cap < 2**63},
+        attrs.STRICT: attempt.strict,
+        digests.KEY_ID: attempt.digest(b"key id")[:16],
+        attrs.LOADED: len(ledger.shelf),
+        attrs.NEXT_SEQ: ledger.tally.recorded,
+    }
+
+
+def shoo_strays(attempt: Attempt, error: BaseException | None) -> bool:
+    """Hasten the steps that outlive the root, and say whether any is still open.
+
+    A pause lets them finish. Otherwise their tasks are cancelled, as nobody awaits them any more;
+    a side effect, and a step in a thread, are waited for.
+    """
+    if not attempt.open:
+        return False
+    with attempt.journal.lock:
+        for frame in reversed(list(attempt.open)):
+            task = frame.task
+            is_task = isinstance(task, asyncio.Task)
+            if task is current_task() or (is_task and task.get_loop().is_closed()):
+                # Only an interrupt in the midst of our own bookkeeping leaves such a frame open.
+                completion.abandon(frame, error or asyncio.CancelledError())
+            elif is_task and not attempt.is_pausing and not frame.guard and not frame.shooed:
+                frame.shooed = True
+                task.get_loop().call_soon_threadsafe(task.cancel)
+    return bool(attempt.open)
+
+
+def close_attempt(
+    attempt: Attempt, value: Any, error: BaseException | None
+) -> BaseException | None:
+    """End the attempt, and give what ``run`` should raise."""
+    stopped, run, journal = attempt.stopped, attempt.run, attempt.journal
+    try:
+        if stopped is not None and (error is not None or stopped.hard or attempt.top.halted):
+            interrupt = isinstance(error, KeyboardInterrupt | SystemExit)
+            outcome = "interrupted" if interrupt else stopped.outcome
+            error = error if interrupt else stopped.error
+        else:
+            outcome = "completed" if error is None else completion.outcome_of(attempt.top, error)
+        if outcome == "paused":
+            error = RunPaused(run.run_id, list(dict.fromkeys(attempt.waits_for)))
+        if isinstance(error, Halt):
+            error = RunFailure("step_failed", "A step passed on the stop of another run.")
+        with journal.lock:
+            attempt.warnings.flush(final=True)
+            _conclude(attempt, outcome, value, error)
+            if not attempt.commit(insist=True) and not attempt.is_cut_off:
+                log.error(
+                    "The end of run %r could not be stored, nor %d spans. It will read as"
+                    " interrupted, and can be resumed.",
+                    run.run_id, len(journal.pending.spans),
+                )  # fmt: skip
+        if outcome == "cancelled" and stopped is not None:
+            with contextlib.suppress(StoreError):
+                attempt.store.request_cancel(run.run_id, None)
+    finally:
+        attempt.top.ended = True
+        journal.seal()
+        attempt.port.close()
+        attempt.writer.release()
+    return error
+
+
+def _conclude(attempt: Attempt, outcome: str, value: Any, error: BaseException | None) -> None:
+    run, span, journal, ledger = attempt.run, attempt.span, attempt.journal, attempt.ledger
+    parked = attrs.PARKED in span.record.attributes
+    span.record.attributes.update(total_attributes(_stats(attempt, outcome)))
+    if outcome == "completed":
+        diverged = ledger.leave(ledger.tree.top, completed=True)
+        note_drops(span, "diverged", diverged, journal)
+        span.record.attributes[attrs.TOTAL_HELD] = len(ledger.shelf)
+        _report_orphans(attempt)
+        with contextlib.suppress(values.Unserialisable):
+            run.result = values.encode(value)
+    elif error is not None and outcome in ("failed", "cancelled"):
+        kind = error.kind if isinstance(error, RunFailure) else "step_failed"
+        run.error = kind, type(error).__qualname__, _text_of(error)
+        if outcome == "failed":
+            span.fail(error)
+    if outcome == "completed" or (outcome == "cancelled" and attempt.stopped):
+        for request in attempt.requests.unanswered():
+            request.decision = Decision("withdrawn", "the run's end", time.time())
+            journal.pending.requests.append(request)
+    if not parked and outcome != "interrupted":
+        run.crashes, run.crash_path = 0, None
+    run.status = "parked" if parked else cast(RunStatus, outcome)
+    run.updated_at = time.time()
+    journal.pending.run = run
+    journal.close(span, outcome)
+    span.record.attributes[attrs.ATTEMPT_SPANS] = journal.span_count
+
+
+def _text_of(error: BaseException) -> str:
+    try:
+        text = error.message if isinstance(error, RunFailure) else str(error)
+    except Exception:
+        text = ""
+    return text[:2000].encode(errors="replace").decode()
+
+
+def _stats(attempt: Attempt, outcome: str) -> LedgerStats:
+    ledger, exposure = attempt.ledger, Exposure()
+    tally, top = ledger.tally, ledger.tree.top
+    covered = outcome == "completed" and any(
+        held.node is not None and held.node.parent is top for held in top.below.values()
+    )
+    if not covered and attempt.commit(insist=True):
+        with contextlib.suppress(StoreError):
+            exposure = stats_of(attempt.store.snapshot(attempt.run.run_id)).exposure
+    return LedgerStats(
+        tally.recorded, tally.dropped_oversize, tally.dropped_unserialisable, tally.evicted,
+        len(ledger.shelf), exposure,
+    )  # fmt: skip
+
+
+def _report_orphans(attempt: Attempt) -> None:
+    for node in attempt.ledger.tree.effects.values():
+        if (start := node.start) is not None and not start.accounted:
+            event = {"path": start.path, "attempt": start.attempt, "step_id": start.step_id}
+            attempt.span.event(names.ORPHANED, event)

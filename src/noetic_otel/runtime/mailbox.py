@@ -1,0 +1,185 @@
+"""The messages that a channel holds, and whose effects they are.
+
+Everything here runs under the runtime's ``memory`` lock. A waiting task is only ever woken; it then
+takes or puts its message itself. So one that is cancelled has consumed and delivered nothing.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
+
+from noetic_otel.errors import UsageError
+from noetic_otel.ledger.identity import fingerprint
+from noetic_otel.runtime.concurrency import Signal
+
+if TYPE_CHECKING:
+    from noetic_otel.runtime.frame import Frame
+
+STREAM_BUFFER = 1000
+
+
+class Letter:
+    __slots__ = ("channel", "encoded", "mode", "number", "restored", "sender", "value")
+
+    def __init__(
+        self, value: Any, encoded: bytes | None, sender: Frame | None, channel: str, mode: str
+    ) -> None:
+        self.value = value
+        self.encoded = encoded
+        self.sender = sender
+        """``None`` if it came from outside the run."""
+        self.channel = channel
+        self.mode = mode
+        self.number: int | None = None
+        """Its number in the store, if it is kept there."""
+        self.restored = False
+        """An earlier attempt may have taken it, so it takes no room and is never dropped."""
+
+
+class Listener:
+    """Someone who gets every send on a topic for as long as they listen."""
+
+    def __init__(self) -> None:
+        self.signal = Signal()
+        self.letters: deque[Letter] = deque()
+
+
+class Mailbox:
+    def __init__(self, name: str, mode: str) -> None:
+        self.name = name
+        self.mode = mode
+        self.capacity: int | None = None
+        """``None`` until the channel is used; a replay knows only its name and mode."""
+        self.letters: deque[Letter] = deque()
+        self.receivers: deque[Signal] = deque()
+        self.senders: deque[Signal] = deque()
+        self.listeners: list[Listener] = []
+        self.streams: WeakSet[Listener] = WeakSet()
+        self.watchers: list[Signal] = []
+        """Told of every send, and take nothing."""
+        self.spent: Counter[bytes] = Counter()
+        """Fingerprints of sends that settled ticks took, and that a resume will make again."""
+        self._restored = 0
+        self._consumers: dict[Frame, None] = {}
+
+    def empty(self) -> None:
+        self.letters.clear()
+        self.spent.clear()
+        self._restored = 0
+        self._consumers.clear()
+
+    @property
+    def has_room(self) -> bool:
+        """A letter that a waiting receiver is about to take is no longer in the buffer."""
+        buffered = len(self.letters) - max(self._restored, len(self.receivers))
+        return self.mode != "queue" or self.capacity is None or buffered < self.capacity
+
+    def put(self, letter: Letter) -> int:
+        """Deliver it, room or no room. Give how many streams had to drop a value for it."""
+        for watcher in self.watchers:
+            watcher.set()
+        if self.mode == "topic":
+            return sum(self._tell(hearer, letter) for hearer in (*self.listeners, *self.streams))
+        # Only the last send on a value channel has any net effect.
+        key = self.name if self.mode == "value" else letter
+        if letter.sender is not None:
+            for frame in letter.sender.chain():
+                frame.sends.pop(key, None)
+                frame.sends[key] = letter
+            if self.spent and self.spent[mark := fingerprint(letter.encoded or b"")]:
+                self.spent[mark] -= 1
+                return 0
+        if self.mode == "value":
+            self.letters.clear()
+        self.letters.append(letter)
+        self._restored += letter.restored and self.mode == "queue"
+        self.wake()
+        return 0
+
+    def _tell(self, listener: Listener, letter: Letter) -> bool:
+        listener.letters.append(letter)
+        listener.signal.set()
+        full = len(listener.letters) > STREAM_BUFFER
+        if full:
+            listener.letters.popleft()
+        return full
+
+    def wake(self) -> None:
+        if self.letters and self.receivers:
+            for signal in self.receivers if self.mode == "value" else (self.receivers[0],):
+                signal.set()
+        if self.senders and self.has_room:
+            self.senders[0].set()
+
+    def wake_all(self) -> None:
+        for signal in (*self.receivers, *(listener.signal for listener in self.listeners)):
+            signal.set()
+
+    def peek(self, receiver: Signal | None) -> Letter | None:
+        """The letter that this receiver may have now. With no receiver, what nobody waits for."""
+        if self.mode == "value":
+            return self.letters[0] if self.letters else None
+        if receiver is not None:
+            return self.letters[0] if self.letters and self.receivers[0] is receiver else None
+        spoken_for = len(self.receivers)
+        return self.letters[spoken_for] if len(self.letters) > spoken_for else None
+
+    def take(self, letter: Letter, frame: Frame | None) -> Any:
+        """Hand the letter to a frame, or with ``None`` to someone outside the run."""
+        within = set(letter.sender.chain()) if letter.sender else set()
+        if frame is not None:
+            self._note_reading(letter, frame, within)
+        if self.mode == "queue":
+            self._remove(letter)
+            for above in frame.chain() if frame else within:
+                above.sends.pop(letter, None)
+        return letter.value
+
+    def drop_oldest(self) -> Letter | None:
+        unspoken = (self.letters[n] for n in range(len(self.receivers), len(self.letters)))
+        oldest = next((letter for letter in unspoken if not letter.restored), None)
+        if oldest is not None:
+            self.take(oldest, None)
+        return oldest
+
+    def _remove(self, letter: Letter) -> None:
+        self.letters.remove(letter)
+        self._restored -= letter.restored
+
+    def _note_reading(self, letter: Letter, reader: Frame, within: set[Frame]) -> None:
+        # What is sent from outside is stored with the run, so for the root it comes from within.
+        outside = [f for f in reader.chain() if f not in within and f.parent and f.parent.parent]
+        if guarded := next((f for f in outside if f.guard is f), None):
+            raise UsageError(
+                "RECEIVE_IN_SIDE_EFFECT",
+                f"Step {guarded.step_id!r} is not idempotent, and would take a message from"
+                f" {self.name!r} that a replay would leave to be acted on twice.",
+                "Receive it in the caller, and pass the message in as an argument.",
+            )
+        for frame in outside:
+            frame.received = True
+            if self.mode == "queue":
+                frame.queue_fed = True
+                self.note_consumer(frame)
+        for frame in reader.chain() if self.mode == "queue" else ():
+            if frame.taken is not None and frame not in within:
+                frame.taken.append(letter)
+
+    def note_consumer(self, frame: Frame) -> None:
+        """Two open frames that take from one queue, neither inside the other, are workers."""
+        if frame in self._consumers:
+            return
+        ended = []
+        for other in self._consumers:
+            if other.ended:
+                ended.append(other)
+            elif other.attempt is frame.attempt and not (
+                other.contains(frame) or frame.contains(other)
+            ):
+                frame.worker = other.worker = True
+                break
+        for other in ended:
+            del self._consumers[other]
+        self._consumers[frame] = None

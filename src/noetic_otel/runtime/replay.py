@@ -1,0 +1,118 @@
+"""Serves a call from an entry or a receipt, and applies the effects that ride with it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from noetic_otel.conventions import attrs, names
+from noetic_otel.conventions.span import Link
+from noetic_otel.ledger import effects, values
+from noetic_otel.ledger.retention import Dropped
+from noetic_otel.ledger.tree import Node
+from noetic_otel.runtime.definition import Call
+from noetic_otel.runtime.frame import Frame
+from noetic_otel.runtime.ledger_spans import step_attributes
+from noetic_otel.runtime.mailbox import Letter
+from noetic_otel.store.records import Entry, Start, Usage
+
+if TYPE_CHECKING:
+    from noetic_otel.runtime.attempt import Attempt
+
+log = logging.getLogger("noetic_otel")
+
+
+def servable(parent: Frame, call: Call, node: Node) -> Entry | None:
+    start, step = node.start, call.step
+    assert start is not None
+    if not call.durable or (call.arguments.opaque and call.key is None):
+        return None
+    if start.receipt is not None and (start.guarded or start.version == step.version):
+        inherited = start.receipt.attempt < parent.attempt.run.attempt and not node.keyed
+        return None if start.guarded and inherited and parent.ambiguous else start.receipt
+    entry = node.entry
+    if entry is not None and (entry.version == step.version or not step.idempotent):
+        return entry
+    return None
+
+
+def serve(parent: Frame, call: Call, row: Start, node: Node, entry: Entry) -> Any:
+    """Raises ``Undecodable``, having changed nothing, if the entry is of no use here."""
+    attempt, signature = parent.attempt, call.step.signature
+    # Reading the annotation also makes known the classes that the value may name.
+    expected = (object,) if signature is None else signature.result_classes
+    value = values.decode(entry.output)
+    if not isinstance(value, expected):
+        raise values.Undecodable(f"it holds a {type(value).__qualname__}, not the annotated type")
+    apply = prepare_effects(parent, entry.effects) if entry.effects else None
+
+    tree = attempt.ledger.tree
+    tree.claim(node, parent.node)
+    tree.claim_below(node)
+    if node.keyed:
+        attempt.ledger.shelf.moved(node)
+    elif not parent.keeps_children:
+        tree.forget(node)
+    usage = apply() if apply else None
+    for frame in parent.chain():
+        frame.saved_seconds += entry.seconds
+    attempt.steps += 1
+
+    attributes = step_attributes(call, row, node.path)
+    attributes[attrs.OUTPUT_DIGEST] = entry.output_digest
+    attributes[attrs.SAVED_SECONDS] = entry.seconds
+    if signature is not None and entry.source != signature.source:
+        attributes[attrs.REPLAY_SOURCE] = entry.source
+    if usage is not None:
+        saved = (
+            (attrs.SAVED_INPUT, usage.input_tokens),
+            (attrs.SAVED_OUTPUT, usage.output_tokens),
+            (attrs.SAVED_COST, usage.cost_usd),
+        )
+        attributes.update((name, figure) for name, figure in saved if figure is not None)
+    event = {"path": node.path, "attempt": entry.attempt}
+    if entry.seq >= 0:
+        attributes[attrs.REPLAY_SEQ] = event["seq"] = entry.seq
+    journal = attempt.journal
+    span = journal.child(parent.span, f"{names.REPLAY} {row.step_id}", attributes, instant=True)
+    span.record.links.append(Link(entry.trace_id, entry.span_id))
+    span.event(names.REPLAYED, event)
+    journal.close(span, "replayed", instant=True)
+    attempt.commit()
+    attempt.announce_step(parent, call.step, node.path, "step_replayed")
+    return value
+
+
+def prepare_effects(frame: Frame, encoded: bytes) -> Callable[[], Usage | None]:
+    """Decode stored effects, and give the function that applies them all under the frame."""
+    stored = effects.decode(encoded)
+    letters = [
+        (send, Letter(values.decode(send.value), bytes(send.value), frame, send.channel, send.mode))
+        for send in stored.sends
+    ]
+
+    def apply() -> Usage | None:
+        for key in stored.deleted:
+            frame.write(key, None)
+        for key, value in stored.state.items():
+            frame.write(key, bytes(value))
+        with frame.attempt.memory:
+            for send, letter in letters:
+                frame.attempt.port.mailbox(send.channel, send.mode).put(letter)
+        if stored.usage is not None:
+            frame.add_usage(stored.usage, replayed=True)
+        return stored.usage
+
+    return apply
+
+
+def discard(attempt: Attempt, node: Node, error: values.Undecodable) -> list[Dropped]:
+    """Give up on an entry. A receipt stays: a person decides, and the code may yet be mended."""
+    log.warning("The stored value of %s cannot be replayed: %s.", node.path, error)
+    start = node.start
+    assert start is not None
+    if start.receipt is not None and start.guarded:
+        return []
+    start.receipt = None
+    return attempt.ledger.drop_corrupt(node)

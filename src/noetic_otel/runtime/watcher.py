@@ -1,0 +1,57 @@
+"""One thread per runtime that brings live attempts the news from other processes."""
+
+from __future__ import annotations
+
+import logging
+import threading
+
+from noetic_otel.errors import NoeticError, RunFailure, StoreError
+from noetic_otel.runtime.attempt import Attempt
+
+log = logging.getLogger("noetic_otel")
+
+POLL_SECONDS = 0.25
+
+
+class Watcher:
+    def __init__(self, live: dict[str, Attempt]) -> None:
+        self._live = live
+        self._closing = threading.Event()
+        self._starting = threading.Lock()
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        with self._starting:
+            if self._thread is None or not self._thread.is_alive():
+                self._thread = threading.Thread(
+                    target=self._watch, name="noetic-watch", daemon=True
+                )
+                self._thread.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        if self._thread is not None:
+            self._thread.join(5)
+
+    def _watch(self) -> None:
+        while not self._closing.wait(POLL_SECONDS):
+            for attempt in list(self._live.values()):
+                try:
+                    _look_after(attempt)
+                except StoreError as error:
+                    log.debug("Run %r could not be polled: %s", attempt.run.run_id, error)
+                except NoeticError as error:
+                    attempt.stop(error, "failed", cancel=True)
+
+
+def _look_after(attempt: Attempt) -> None:
+    if attempt.port.expects_mail:
+        attempt.port.pull()
+    attempt.warnings.flush()
+    if attempt.journal.failure is not None:
+        with attempt.journal.lock:
+            attempt.commit()
+    if attempt.stopped is None or attempt.is_pausing:
+        reason = attempt.store.cancel_reason(attempt.run.run_id)
+        if reason is not None:
+            attempt.stop(RunFailure("cancelled", reason), "cancelled", cancel=True)
