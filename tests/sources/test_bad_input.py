@@ -68,6 +68,7 @@ def test_a_saved_reply_that_is_partial_says_so(saved):
             "attributes[7].value.intValue",
         ),
         (FIRST + SECOND.replace(b"broke", b"br\xf6ke"), "MALFORMED_TRACE", "not UTF-8"),
+        (FIRST * 500 + b'{"resourceSpans": 1}\n' + THIRD, "MALFORMED_TRACE", "line 501"),
         (FIRST + b'{"level": "info"}\n', "UNKNOWN_FORMAT", "line 2"),
         (b'[{"traceId": "a", "id": "b"}]', "UNKNOWN_FORMAT", "'traceId', 'id'"),
         (b'{"data": [{"a": 1}]}', "UNKNOWN_FORMAT", "'data'"),

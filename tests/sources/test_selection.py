@@ -4,7 +4,7 @@ import tracemalloc
 import pytest
 
 from noetic_otel.conventions.span import Span
-from noetic_otel.sources import documents
+from noetic_otel.sources import json_records, otlp_json
 from tests.sources import samples
 from tests.sources.samples import FORMATS, exactly, exported, lines, read, span
 
@@ -37,6 +37,25 @@ def test_a_run_is_picked_from_a_shared_trace_in_any_order(form, saved):
         spans = random.Random(seed).sample(wanted + unwanted, len(wanted + unwanted))
         paths = saved(write(spans[:7]), "a"), saved(write(spans[7:]), "b")
         assert exactly(read(*paths, run_id="job")[0]) == exactly(wanted)
+
+
+@pytest.mark.parametrize("newline", [b"\n", b"\r\n"])
+def test_both_passes_agree_on_where_records_are(newline, saved, monkeypatch):
+    """Short lines are read in blocks, unless something odd in one sends it back to single lines."""
+    monkeypatch.setattr(json_records, "_BLOCK_BYTES", 3000)
+    for seed in range(30):
+        rng = random.Random(seed)
+        traces = [rng.randbytes(16).hex() for _ in range(8)]
+        runs = dict(zip(traces, ["job", "job", *"abcdef"], strict=True))
+        spans = [span(1, trace=trace, run=runs[trace], seq=0) for trace in traces]
+        spans += [span(n, 1, trace=rng.choice(traces)) for n in range(2, 60)]
+        rng.shuffle(spans)
+        odd = [b'{"resourceLogs":[]}\n', b"\n", *[b""] * 15]
+        text = b"".join(exported([s]) + rng.choice(odd) for s in spans)
+        path = saved(text.replace(b"\n", newline))
+        assert read(path)[0] == spans
+        wanted = [s for s in spans if runs[s.trace_id] == "job"]
+        assert exactly(read(path, run_id="job")[0]) == exactly(wanted)
 
 
 def test_the_callers_spans_are_left_out_even_without_their_root(saved):
@@ -76,8 +95,8 @@ def test_other_runs_are_neither_decoded_nor_held(saved, monkeypatch):
     noise = exported([span(n, trace=OTHER, run="noise", seq=n) for n in range(1, 100)]) * 400
     path = saved(noise + lines(samples.SPANS[::-1]) + noise)
     decoded = []
-    decode = documents.decode
-    monkeypatch.setattr(documents, "decode", lambda *a: decoded.append(1) or decode(*a))
+    to_spans = otlp_json.to_spans
+    monkeypatch.setattr(otlp_json, "to_spans", lambda it: decoded.append(1) or to_spans(it))
     tracemalloc.start()
     try:
         spans, _ = read(path, run_id="job")

@@ -51,6 +51,11 @@ class _Document(_Traces):
     context: Any = None
 
 
+class _Plain(otlp_json.Message, forbid_unknown_fields=True):
+    resource_spans: list[ResourceSpans]
+
+
+_PLAIN = msgspec.json.Decoder(_Plain, strict=False)
 _DOCUMENT = msgspec.json.Decoder(_Document, strict=False)
 
 
@@ -64,6 +69,16 @@ def decode(text: bytes | memoryview, warn: Warn) -> list[Span]:
         return _decode_slowly(text, warn) if spans is None else spans
     except RecursionError:
         raise problems.nested_too_deeply() from None
+
+
+def decode_plain_lines(text: memoryview) -> list[Span] | None:
+    """Many lines of OTLP in one call. None if any of them needs a closer look from ``decode``."""
+    try:
+        return otlp_json.to_spans(
+            [batch for line in _PLAIN.decode_lines(text) for batch in line.resource_spans]
+        )
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, Unreadable):
+        return None
 
 
 def _unwrap(document: _Document, warn: Warn) -> list[Span] | None:

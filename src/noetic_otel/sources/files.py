@@ -19,6 +19,7 @@ from noetic_otel.sources.json_records import JsonRecords
 from noetic_otel.sources.problems import (
     CutOff,
     SourceWarning,
+    TooLarge,
     UnknownFormat,
     Unreadable,
     Warn,
@@ -96,6 +97,8 @@ class File:
             yield
         except Unreadable as problem:
             raise problem.refusal(self.name) from None
+        except MemoryError:
+            raise TooLarge("there is not enough memory to read it").refusal(self.name) from None
         except OSError as error:
             raise _cannot_read(self.name, error) from error
 

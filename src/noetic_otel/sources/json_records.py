@@ -21,6 +21,7 @@ _BLANK: Final = b" \t\r\n\0"
 _GAP = re.compile(rb"[ \t\r\n\0]*(?:\xef\xbb\xbf[ \t\r\n\0]*)?")
 _CONSOLE_SPAN = re.compile(rb'\{\r?\n +"name": .*\n +"context": \{')
 _UNFINISHED_TOKEN = re.compile(r"[\w.+\\-]{0,12}")
+_BLOCK_BYTES: Final = 64 * 1024
 _SCANNER = json.JSONDecoder(object_pairs_hook=len, parse_int=len, parse_float=len)
 
 
@@ -36,6 +37,7 @@ class JsonRecords:
         self._line = 1
         self._first = True
         self._guess_from = 0
+        self._blocks_from = 0
         self._console = _is_console_output(window.peek(CHUNK_BYTES))
 
     def __iter__(self) -> Records:
@@ -48,7 +50,7 @@ class JsonRecords:
         window = self._window
         while opener := self._next_byte():
             if opener == b"{":
-                yield window.offset, self._document()
+                yield self._short_lines() or (window.offset, self._document())
             elif opener == b"[":
                 yield from self._array()
             else:
@@ -113,6 +115,32 @@ class JsonRecords:
         found = self._window.peek(30).split(b"\n")[0].decode(errors="replace")
         kind = UnknownFormat if self._first else Unreadable
         return kind(f"expected {expected}, but found {found!r}")
+
+    def _short_lines(self) -> tuple[int, list[Span] | None] | None:
+        """A block of lines as one record: with a span to a line, each call costs more than it."""
+        window = self._window
+        offset = window.offset
+        if self._first or offset < self._blocks_from:
+            return None
+        window.fill(_BLOCK_BYTES)
+        data, start = window.data, window.start
+        first_end = data.find(b"\n", start, start + _BLOCK_BYTES // 4)
+        end = data.rfind(b"\n{", start, start + _BLOCK_BYTES) + 1
+        if first_end < 0 or not end:
+            return None
+        self._blocks_from = offset + end - start
+        lines = data.count(b"\n", start, end)
+        seam = b"}\r\n{" if data[first_end - 1 : first_end] == b"\r" else b"}\n{"
+        if data.count(seam, start, end + 1) != lines:
+            return None
+        spans = None
+        if not self._needles or holds_any(self._needles.json, data, start, end):
+            spans = documents.decode_plain_lines(memoryview(data)[start:end])
+            if spans is None:
+                return None
+        self._line += lines
+        window.start = end
+        return offset, spans
 
     def _document(self) -> list[Span] | None:
         window = self._window

@@ -6,6 +6,7 @@ mode, which turns OTLP's quoted integers and "NaN" into numbers.
 
 from __future__ import annotations
 
+from sys import intern
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -111,12 +112,17 @@ class ResourceSpans(Message):
 
 def to_spans(batches: list[ResourceSpans]) -> list[Span]:
     spans: list[Span] = []
+    written: Resource | None = None
+    resource: Attributes = {}
     for batch in batches:
-        resource = _attributes(batch.resource.attributes if batch.resource else None)
+        if batch.resource != written:
+            written = batch.resource
+            resource = _attributes(written.attributes if written else None)
         for group in batch.scope_spans or batch.instrumentation_library_spans or ():
             scope = group.scope or group.instrumentation_library
             name = scope.name or "" if scope else ""
-            spans += [_span(span, name, resource) for span in group.spans or ()]
+            for span in group.spans or ():
+                spans.append(_span(span, name, resource))
     return normalise_ids(spans)
 
 
@@ -159,16 +165,17 @@ def _span(source: OtlpSpan, scope: str, resource: Attributes) -> Span:
 def _attributes(pairs: list[KeyValue] | None, depth: int = 0) -> Attributes:
     attributes: Attributes = {}
     for pair in pairs or ():
-        value = pair.value
+        # Keys repeat on every span, and would otherwise take a third of a run's memory.
+        key, value = intern(pair.key), pair.value
         # The two commonest types are spared a call.
         if value is None:
-            attributes[pair.key] = None
+            attributes[key] = None
         elif value.string_value is not None:
-            attributes[pair.key] = value.string_value
+            attributes[key] = value.string_value
         elif value.int_value is not None:
-            attributes[pair.key] = value.int_value
+            attributes[key] = value.int_value
         else:
-            attributes[pair.key] = _value(value, depth)
+            attributes[key] = _value(value, depth)
     return attributes
 
 
