@@ -1,6 +1,14 @@
-"""Spans as other frameworks write them."""
+"""Traces to read: spans as other frameworks write them, and real attempts, killed or not."""
 
+import os
+import signal
+import traceback
+import warnings
+from contextlib import closing
+
+from noetic_otel import Retention, Runtime, current_run
 from noetic_otel.conventions.span import Span
+from noetic_otel.runtime.recovery import open_recovered
 from noetic_otel.sources import write_spans
 
 TRACE = "ab" * 16
@@ -28,3 +36,48 @@ def write_trace(path, spans):
     with open(path, "wb") as file:
         write_spans(spans, file)
     return path
+
+
+_doomed = False
+
+
+def die():
+    """SIGKILL, if this is a process that ``attempt(..., kill=True)`` started."""
+    if _doomed:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def attempt(store, main, *args, run_id="job", kill=False, **options):
+    """One attempt. With ``kill`` it runs in a child process, which must call ``die``."""
+    global _doomed
+    caps = {cap: options.pop(cap) for cap in ("max_entries", "max_entry_bytes") if cap in options}
+    session_id = options.pop("session_id", None)
+
+    def run():
+        with Runtime(store=store, retention=Retention(**caps), **options) as runtime:
+            return runtime.run_sync(main, *args, run_id=run_id, session_id=session_id)
+
+    if not kill:
+        return run()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # Other tests leave idle threads.
+        child = os.fork()
+    if not child:
+        _doomed = True
+        try:
+            run()
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+    return None
+
+
+def stored_spans(location, run_id="job"):
+    with closing(open_recovered(location)) as store:
+        return list(store.spans(run_id))
+
+
+def spend(tokens, usd=None):
+    current_run().record_usage("m", input_tokens=tokens, output_tokens=tokens // 10, cost_usd=usd)

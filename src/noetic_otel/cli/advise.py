@@ -41,7 +41,7 @@ def advise(
     caps = f"Retention(max_entries={advice.max_entries}, max_entry_bytes={advice.max_entry_bytes})"
     terminal.say_lines(
         [
-            [f"The smallest caps under which no kill of {runs} would lose finished work:"],
+            [f"The smallest caps that would have exposed no finished work, over {runs}:"],
             (),
             ["  ", (caps, "bold")],
             (),

@@ -107,16 +107,12 @@ def _paragraph(label: str, text: str) -> Iterator[Line]:
 
 
 def _restarts(report: Audit) -> Iterator[Line]:
-    from noetic_otel.rebuild.cost import total
-
-    if not report.restarts:
-        return
-    causes = Counter(restart.cause for restart in report.restarts)
-    tally = ", ".join(f"{number:,} {cause}" for cause, number in causes.most_common())
-    spent = words.cost(total(restart.cost for restart in report.restarts))
-    yield [f"{words.many(len(report.restarts), 'step')} had to start over, as expected: {tally}."]
-    yield [(f"The earlier tries had taken {spent}.", "dim")]
-    yield ()
+    if report.restarts:
+        causes = Counter(restart.cause for restart in report.restarts)
+        tally = ", ".join(f"{number:,} {cause}" for cause, number in causes.most_common())
+        steps = words.many(len(report.restarts), "step")
+        yield [f"{steps} had to start over, which is no finding: {tally}."]
+        yield ()
 
 
 def _verdict(report: Audit) -> Line:
@@ -126,7 +122,7 @@ def _verdict(report: Audit) -> Line:
             f": no finished work was repeated or lost, through attempt {report.through_attempt}."
         )
     if report.verdict == "findings":
-        return ("findings", "bold red"), f": {found} through attempt {report.through_attempt}."
+        return (found, "bold red"), f" through attempt {report.through_attempt}."
     if report.status == "queued" and not report.attempts:
         reason = "the run has not started."
     elif not report.attempts:

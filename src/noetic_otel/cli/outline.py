@@ -17,6 +17,7 @@ from noetic_otel.rebuild.node import count
 from noetic_otel.rebuild.tree import is_overflow
 
 _FOLD_FROM = 4
+"""Like siblings fold from this many; one fewer if they have children."""
 _LINES = 200
 _DEEPEST = 24
 _LEVELS = ((40, _DEEPEST), (12, _DEEPEST), (6, 8), (4, 5), (3, 3))
@@ -159,7 +160,7 @@ class Outline:
         groups = []
         for node in nodes:
             group = alike[self._shapes[node.index]]
-            if len(group) < _FOLD_FROM and not merged:
+            if len(group) + (group[0].end > group[0].index + 1) < _FOLD_FROM and not merged:
                 groups.append([node])
             elif group[0] is node:
                 groups.append(group)
@@ -196,9 +197,8 @@ class Outline:
         if len(row) > 1:
             self.hid_spans = True
             yield f" \N{MULTIPLICATION SIGN}{len(row):,}", "bold"
-        elif not node.kind:
-            numbers = (count(node.span.attributes, key) for key in _NUMBERS)
-            yield next((f" [{number}]" for number in numbers if number is not None), "")
+        if node.path and not node.kind:
+            yield _numbers(row)
 
         if node.outcome == "replayed":
             yield f"  saved {words.cost(total(map(run.saved, row)))}", DIM
@@ -240,6 +240,21 @@ class Outline:
             self._remarks[head.index] = [remark for remark in own if remark.label != head.outcome]
             line += self._remarks_of([head])
         return line
+
+
+def _numbers(scopes: list[Node]) -> str:
+    """Which passes, paths or ticks these are, if that is quickly said."""
+    found = [count(scope.span.attributes, key) for scope in scopes for key in _NUMBERS]
+    numbers = [number for number in found if number is not None]
+    ranges: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if ranges and ranges[-1][-1] == number - 1:
+            ranges[-1][1:] = [number]
+        else:
+            ranges.append([number])
+    if not 0 < len(ranges) <= 3:
+        return ""
+    return f" [{', '.join('-'.join(map(str, ends)) for ends in ranges)}]"
 
 
 def _shortened(name: str) -> str:

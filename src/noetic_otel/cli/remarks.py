@@ -76,7 +76,8 @@ def _drops(node: Node) -> Iterator[Remark]:
         elif drop.covered and drop.reason == "evicted":
             yield Remark("ledger drop: {} evicted, covered", number=drop.entries)
         else:
-            yield Remark(f"ledger drop: {{}} {drop.reason}", WARN, number=drop.entries)
+            why = " to make room" if drop.reason == "evicted" else ""
+            yield Remark(f"ledger drop: {{}} {drop.reason}{why}", WARN, number=drop.entries)
 
 
 def _events(node: Node) -> Iterator[Remark]:

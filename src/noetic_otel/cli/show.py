@@ -92,6 +92,7 @@ def _as_json(run: Run, audit: Audit, attempt: int | None) -> dict[str, Any]:
         "spent": audit.spent,
         "saved": audit.saved,
         "spent_twice": audit.spent_twice,
+        "restarted": audit.restarted,
         "attempts": run.attempts,
         "gaps": run.gaps,
         "anomalies": run.anomalies,

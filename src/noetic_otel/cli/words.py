@@ -95,3 +95,5 @@ def spending_lines(audit: Audit, unpriced: int) -> Iterator[Line]:
             ("spent twice      ", "dim"),
             (cost(audit.spent_twice), "red") if repeated else "nothing",
         )
+    if spend(audit.restarted):
+        yield ("lost to restarts ", "dim"), cost(audit.restarted)

@@ -59,6 +59,8 @@ class Audit(Struct, frozen=True):
     """By replays. Seconds are the steps' own, so parallel work can save more than the run took."""
     spent_twice: Cost
     """On the ``rerun`` findings."""
+    restarted: Cost
+    """On the earlier tries of the ``restarts``."""
 
 
 def audit_run(run: Run) -> Audit:
@@ -77,6 +79,7 @@ def audit_run(run: Run) -> Audit:
         spent=Cost.of(run.seconds, run.usage),
         saved=total(run.saved(node) for node in auditor.replays),
         spent_twice=total(finding.cost for _, finding in findings if finding.kind == "rerun"),
+        restarted=total(restart.cost for restart in auditor.restarts),
     )
 
 

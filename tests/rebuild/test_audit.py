@@ -1,0 +1,232 @@
+"""The causes that the audit derives, on real runs."""
+
+import asyncio
+import contextlib
+
+import pytest
+from msgspec.structs import replace
+
+from noetic_otel import current_run, parallel, step
+from noetic_otel.conventions import attrs
+from noetic_otel.rebuild import (
+    advise,
+    audit_run,
+    diff_runs,
+    exposure,
+    ledger_changes,
+    rebuild_ledger,
+    rebuild_run,
+    rebuild_runs,
+    summarise,
+)
+from tests.support.traces import attempt, die, spend, stored_spans
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "runs.db"
+
+
+def resumed(store, main, then=None, **options):
+    attempt(store, main, kill=True, **options)
+    attempt(store, then or main, **options)
+    return audit_run(rebuild_run(stored_spans(store)))
+
+
+def found(audit):
+    assert audit.complete, audit.gaps
+    return [(finding.kind, finding.cause, finding.path) for finding in audit.findings]
+
+
+def main_of(body):
+    """Each is the same root step to the runtime, which kills its first attempt at the end."""
+
+    def main() -> None:
+        body()
+        die()
+
+    return step(main)
+
+
+@step
+def f(number: int) -> int:
+    spend(100, 0.25)
+    return number
+
+
+def test_an_interrupted_step_is_no_finding(store):
+    audit = resumed(store, main_of(lambda: f(1)))
+    assert (audit.verdict, audit.saved.cost_usd) == ("clean", 0.25)
+    assert [(restart.path, restart.cause) for restart in audit.restarts] == [
+        ("/main#0", "interrupted")
+    ]
+
+
+def test_a_changed_input_is_priced_with_all_that_is_under_it(store):
+    both = step(id="both")(lambda number: f(number) + f(0))
+    audit = resumed(store, main_of(lambda: both(current_run().attempt)))
+    assert found(audit) == [("rerun", "input_changed", "/main#0/both#1")]
+    assert audit.spent_twice.cost_usd == 0.5
+
+
+def test_only_the_changed_call_among_many_is_a_finding(store):
+    audit = resumed(store, main_of(lambda: [f(1), f(2)]), main_of(lambda: [f(3), f(1), f(4)]))
+    assert found(audit) == [("rerun", "input_changed", "/main#0/f#2")]
+
+
+def test_a_new_version(store):
+    newer = step(version=2)(f.__wrapped__)
+    audit = resumed(store, main_of(lambda: f(1)), main_of(lambda: newer(1)))
+    assert found(audit) == [("rerun", "definition_changed", "/main#0/f#1")]
+
+
+def test_an_edited_body(store):
+    @step(id="f")
+    def edited(number: int) -> int:
+        return number + 1
+
+    audit = resumed(store, main_of(lambda: f(1)), main_of(lambda: edited(1)))
+    assert found(audit) == [("stale_code", "source_changed", "/main#0/f#0")]
+
+
+def test_work_under_an_unfinished_parent_whose_version_is_raised_is_discarded(store):
+    def parent() -> None:
+        f(1)
+        die()
+
+    old, new = step(parent), step(version=2)(parent)
+    audit = resumed(store, main_of(lambda: old()), main_of(lambda: new()))
+    assert found(audit) == [("discarded", "unclaimed", "/main#0/parent#0/f#0")]
+    assert audit.findings[0].cost.cost_usd == 0.25
+
+
+def test_an_evicted_step_with_a_new_value_changes_later_inputs(store):
+    roll = step(id="roll")(lambda: current_run().attempt)
+    audit = resumed(store, main_of(lambda: f(roll())), max_entries=1)
+    assert [cause for _, cause, _ in found(audit)] == ["evicted", "input_changed"]
+
+
+def test_gathered_steps_killed_twice_changed_no_input(store):
+    @step
+    async def g(number: int) -> int:
+        if number == 2:
+            die()
+        return number
+
+    @step
+    async def main() -> None:
+        order = (1, 2) if current_run().attempt == 1 else (2, 1)
+        await asyncio.gather(*map(g, order))
+
+    attempt(store, main, kill=True)
+    attempt(store, main, kill=True)
+    assert found(audit_run(rebuild_run(stored_spans(store)))) == []
+    attempt(store, main)
+    assert found(audit_run(rebuild_run(stored_spans(store)))) == []
+
+
+def test_a_step_that_is_not_durable_is_no_finding(store):
+    fresh = step(id="fresh", durable=False)(lambda: f(1) + f(2))
+    audit = resumed(store, main_of(lambda: fresh()))
+    assert found(audit) == []
+    assert "not_durable" in {restart.cause for restart in audit.restarts}
+
+
+def test_lost_entries_name_their_remedy(store):
+    large = step(id="large")(lambda: "x" * 500)
+    opaque = step(id="opaque")(lambda client: 1)
+    audit = resumed(store, main_of(lambda: [large(), opaque(object())]), max_entry_bytes=100)
+    assert [cause for _, cause, _ in found(audit)] == ["oversize", "unserialisable"]
+    assert "max_entry_bytes=502" in audit.findings[0].remedy
+    assert "ignore=" in audit.findings[1].remedy
+
+
+def test_a_side_effect_on_a_branch_not_taken_is_orphaned(store):
+    pay = step(id="pay_backup", idempotent=False)(lambda: 1)
+    audit = resumed(store, main_of(lambda: pay()), main_of(lambda: f(1)))
+    assert found(audit) == [("orphaned_effect", "never_claimed", "/main#0/pay_backup#0")]
+
+
+def test_keyed_steps_under_another_parent_are_no_finding(store):
+    keyed = step(id="keyed", replay_key=str)(lambda number: number)
+
+    def first() -> None:
+        keyed(1), keyed(2)
+        die()
+
+    a, b = step(first), step(id="second")(lambda: keyed(2) + keyed(1))
+    assert found(resumed(store, main_of(lambda: a()), main_of(lambda: b()))) == []
+
+
+def test_a_races_losers_are_neither_exposed_nor_discarded(store):
+    @step
+    async def slow(_: None) -> int:
+        f(1), f(2), f(3)
+        try:
+            await asyncio.sleep(60)
+        finally:
+            die()
+        return 0
+
+    @step
+    async def fast(_: None) -> int:
+        return 1
+
+    @step
+    async def main() -> int:
+        return await parallel("race", [slow, fast], mode="race")(None)
+
+    attempt(store, main, kill=True, max_entries=1)
+    assert exposure(rebuild_run(stored_spans(store))).steps == ()
+    attempt(store, main, max_entries=1)
+    assert found(audit_run(rebuild_run(stored_spans(store)))) == []
+
+
+def test_a_rerun_that_the_trace_does_not_explain_is_still_found(store):
+    resumed(store, main_of(lambda: [f(1), f(2)]), max_entries=1)
+    spans = stored_spans(store)
+    for span in spans:
+        span.attributes.pop(attrs.RERUN_CAUSE, None)
+    assert found(audit_run(rebuild_run(spans))) == [("rerun", "unknown", "/main#0/f#0")]
+
+
+def test_no_wrong_value_crashes_anything_or_passes_for_a_whole_ledger(store):
+    resumed(store, main_of(lambda: [f(1), f(2), f(current_run().attempt + 2)]), max_entries=2)
+    spans = stored_spans(store)
+    whole = rebuild_run(spans)
+    wrongs = ("text", -1, 2**70, 10**15, float("nan"), [1], {"a": 1}, None, True, "\ud800")
+    seen = set()
+    for at, span in enumerate(spans):
+        places = [span.attributes, *(event.attributes for event in span.events)]
+        for found_in, key in [(place, key) for place in places for key in place]:
+            if (span.name, key) in seen:
+                continue
+            seen.add((span.name, key))
+            right = found_in[key]
+            for wrong in wrongs:
+                found_in[key] = wrong
+                for run in rebuild_runs([*spans[:at], replace(span), *spans[at + 1 :]]):
+                    summarise(run), exposure(run), advise([run]), ledger_changes(run)
+                    diff_runs(whole, run)
+                    if key in (attrs.LEDGER_SEQ, attrs.SPAN_SEQ) and wrong in ("text", -1, None):
+                        assert not rebuild_ledger(run).complete
+            found_in[key] = right
+
+
+def test_a_failure_that_is_retried_by_resuming_is_no_finding(store):
+    @step
+    def main() -> None:
+        f(1)
+        if current_run().attempt == 1:
+            raise ValueError
+
+    for _ in range(3):
+        with contextlib.suppress(ValueError):
+            attempt(store, main)
+    audit = audit_run(rebuild_run(stored_spans(store)))
+    assert [(it.outcome, it.executed, it.replayed) for it in audit.attempts] == [
+        ("failed", 2, 0),
+        ("completed", 1, 1),
+        ("completed", 0, 1),
+    ]
+    assert found(audit) == []

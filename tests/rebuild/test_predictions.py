@@ -1,0 +1,129 @@
+"""Exposure and advice, held against what real resumes of seeded random programs then do."""
+
+import asyncio
+import itertools
+import math
+import random
+
+import pytest
+
+from noetic_otel import current_run, loop, parallel, step, until
+from noetic_otel.conventions import attrs
+from noetic_otel.rebuild import (
+    At,
+    advise,
+    audit_run,
+    diff_runs,
+    exposure,
+    rebuild_ledger,
+    rebuild_run,
+)
+from tests.support.traces import attempt, die, spend, stored_spans
+
+
+class Program:
+    """Nested calls, gathers, fans and loops. No step leaves the event loop, so the order of the
+    commits is the same in every run."""
+
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.ids = itertools.count()
+        self.finished = []
+        self.kill_at = math.inf
+        self.main = self.sequence(3)
+
+    def any(self, depth):
+        shapes = [self.sequence, self.gather, self.fan, self.loop] * bool(depth) + [self.leaf] * 2
+        return self.random.choice(shapes)(depth - 1)
+
+    def step(self, body, **options):
+        size, tokens = self.random.choice([1, 1, 1, 400]), self.random.randrange(10, 99)
+
+        async def function(value: str) -> str:
+            await body(value)
+            if len(self.finished) >= self.kill_at:
+                die()
+            spend(tokens, tokens / 1000)
+            self.finished.append(current_run().path)
+            return "x" * size
+
+        return step(id=f"s{next(self.ids)}", **options)(function)
+
+    def children(self, depth):
+        return [self.any(depth) for _ in range(self.random.randint(2, 3))]
+
+    def leaf(self, _):
+        options = self.random.choice([{}, {}, {}, {"durable": False}])
+        return self.step(lambda _: asyncio.sleep(0), **options)
+
+    def sequence(self, depth):
+        children = self.children(depth)
+
+        async def body(value):
+            for child in children:
+                await child(value)
+
+        return self.step(body)
+
+    def gather(self, depth):
+        children = self.children(depth)
+        return self.step(lambda value: asyncio.gather(*(child(value) for child in children)))
+
+    def fan(self, depth):
+        return self.step(parallel(f"s{next(self.ids)}", self.children(depth), concurrency=2))
+
+    def loop(self, depth):
+        return self.step(loop(f"s{next(self.ids)}", self.any(depth), until=until.max_steps(3)))
+
+    def run(self, store, *, kill_at=None, run_id="job", **caps):
+        self.finished, self.kill_at = [], math.inf if kill_at is None else kill_at
+        attempt(store, self.main, "", run_id=run_id, kill=kill_at is not None, **caps)
+        return rebuild_run(stored_spans(store, run_id))
+
+
+def ever_exposed(run):
+    moments = (At(commits=done) for done, node in enumerate(run.commits, 1) if node.ledger_outcome)
+    return any(exposure(run, moment).steps for moment in moments)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_exposure_is_what_a_resume_runs_again(seed, tmp_path):
+    program, store = Program(seed), tmp_path / "runs.db"
+    unbroken = program.run(store, run_id="unbroken")
+    steps = len(program.finished)
+    caps = {"max_entries": program.random.choice([1, 2, 4]), "max_entry_bytes": 300}
+
+    killed = program.run(store, kill_at=program.random.randrange(steps // 2, steps), **caps)
+    predicted = exposure(killed)
+    declared = killed.nodes[0].span.attributes
+    assert len(predicted.steps) == declared[attrs.EXPOSURE_STEPS]
+    assert (predicted.cost.input_tokens or 0) == declared[attrs.EXPOSURE_INPUT]
+
+    resumed = program.run(store, **caps)
+    audit = audit_run(resumed)
+    assert {(it.path, it.cause) for it in audit.findings} == {
+        (it.path, it.cause) for it in predicted.steps
+    }
+    assert {it.path for it in predicted.steps if it.cost.input_tokens} <= set(program.finished)
+    assert audit.spent_twice.input_tokens == predicted.cost.input_tokens
+    assert audit.spent_twice.cost_usd == predicted.cost.cost_usd
+
+    assert exposure(resumed, At(attempt=1)) == predicted
+    assert rebuild_ledger(resumed, At(attempt=1)) == rebuild_ledger(killed)
+    assert diff_runs(unbroken, resumed).first_divergence is None
+
+
+@pytest.mark.parametrize("seed", range(100, 112))
+def test_advised_caps_expose_nothing_and_smaller_ones_do(seed, tmp_path):
+    program, store = Program(seed), tmp_path / "runs.db"
+    advice = advise([program.run(store, run_id="starved", max_entries=1, max_entry_bytes=300)])
+    steps = len(program.finished)
+    caps = {"max_entries": advice.max_entries, "max_entry_bytes": advice.max_entry_bytes}
+
+    assert not ever_exposed(program.run(store, run_id="advised", **caps))
+    for cap, figure in caps.items():
+        if figure > 1:
+            assert ever_exposed(program.run(store, run_id=cap, **caps | {cap: figure - 1}))
+
+    program.run(store, kill_at=program.random.randrange(steps), **caps)
+    assert audit_run(program.run(store, **caps)).verdict == "clean"
