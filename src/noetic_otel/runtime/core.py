@@ -22,6 +22,7 @@ from noetic_otel.runtime.attempt import Attempt
 from noetic_otel.runtime.definition import Step, definition_of, require_name
 from noetic_otel.runtime.driver import drive, drive_sync
 from noetic_otel.runtime.live import LiveEvent
+from noetic_otel.runtime.operations import Operations
 from noetic_otel.runtime.policy import Budget, require_choice, require_count
 from noetic_otel.runtime.port import Port
 from noetic_otel.runtime.recovery import recover_abandoned
@@ -39,7 +40,7 @@ _RECENT_RUNS = 16
 """How many ended runs keep their live events for a reader who comes late."""
 
 
-class Runtime:
+class Runtime(Operations):
     """Runs steps durably on one store. Close it, or use it in a ``with``, to ship its last spans.
 
     Args:
@@ -97,7 +98,7 @@ class Runtime:
             if store is None or not hasattr(store, "acquire"):
                 store = open_store(store, durability=durability)
                 closing.callback(store.close)
-            self._store: Store = store  # type: ignore[assignment]
+            super().__init__(store)  # type: ignore[arg-type]
             self._digest = Digester(self._store.digest_key)
             self._shared = Port("", self._store, self._memory)
             self._export = Export(
@@ -216,16 +217,6 @@ class Runtime:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _stored(self, run_id: str) -> Run:
-        run = self._store.get_run(run_id)
-        if run is None:
-            raise UsageError(
-                "UNKNOWN_RUN",
-                f"{self._store.location} has no run {run_id!r}.",
-                "`noetic-otel runs` lists those that it has.",
-            )
-        return run
 
     def _port(self, run_id: str) -> Port:
         with self._memory:

@@ -1,0 +1,99 @@
+"""What an operator can do to a store without the runs' code. ``Runtime`` has all of it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from msgspec import UNSET
+
+from noetic_otel.errors import UsageError
+from noetic_otel.runtime import decisions
+from noetic_otel.runtime.decisions import Pending
+from noetic_otel.store.protocol import Store
+from noetic_otel.store.records import Answer, Run
+
+if TYPE_CHECKING:
+    from noetic_otel.store.pruning import Pruned
+
+
+class Operations:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def pending(self, run_id: str | None = None) -> list[Pending]:
+        """The requests that can be answered now, oldest first: one run's, or the whole store's."""
+        return decisions.pending(self._store, run_id)
+
+    def approve(self, request_id: str, *, by: str | None = None, reason: str | None = None) -> None:
+        """Let the call run, with the arguments that the request shows, when its run resumes.
+
+        ``by`` defaults to this process's user. The first answer stands: a second, or a late one,
+        raises ``REQUEST_NOT_PENDING``.
+        """
+        decisions.decide(self._store, request_id, "approved", by, reason)
+
+    def deny(self, request_id: str, *, by: str | None = None, reason: str | None = None) -> None:
+        """Refuse the call. When its run resumes, it raises the failure ``approval_denied``."""
+        decisions.decide(self._store, request_id, "denied", by, reason)
+
+    def resolve(
+        self,
+        request_id: str,
+        *,
+        rerun: bool = False,
+        abandon: bool = False,
+        result: Any = UNSET,
+        by: str | None = None,
+        reason: str | None = None,
+    ) -> None:
+        """Say what became of a side effect that may have happened. Give exactly one of:
+
+        Args:
+            rerun: It did not happen, or may safely happen again: run it, under the same key.
+            abandon: Do not run it: the call raises the failure ``abandoned``.
+            result: It happened, and this is its value. It must fit the step's return type.
+        """
+        choices: dict[Answer, bool] = {
+            "rerun": rerun,
+            "abandoned": abandon,
+            "result": result is not UNSET,
+        }
+        chosen = [answer for answer, wanted in choices.items() if wanted]
+        if len(chosen) != 1:
+            raise UsageError(
+                "WRONG_ANSWER",
+                f"resolve was given {len(chosen)} answers.",
+                "Give exactly one of rerun, abandon and result.",
+            )
+        decisions.decide(self._store, request_id, chosen[0], by, reason, result)
+
+    def prune(
+        self,
+        *,
+        older_than: float | None = None,
+        max_bytes: int | None = None,
+        keep_unsent: bool = False,
+        dry_run: bool = False,
+    ) -> Pruned:
+        """Remove the runs that ended over ``older_than`` seconds ago, then the oldest ended ones
+        until the store fits ``max_bytes``. Live, queued and waiting runs are spared."""
+        from noetic_otel.store.pruning import prune
+
+        return prune(
+            self._store,
+            older_than=older_than,
+            max_bytes=max_bytes,
+            keep_unsent=keep_unsent,
+            dry_run=dry_run,
+        )
+
+    def _stored(self, run_id: str) -> Run:
+        known = isinstance(run_id, str) and run_id.isprintable()
+        run = self._store.get_run(run_id) if known else None
+        if run is None:
+            raise UsageError(
+                "UNKNOWN_RUN",
+                f"{self._store.location} has no run {run_id!r}.",
+                "`noetic-otel runs` lists those that it has.",
+            )
+        return run
