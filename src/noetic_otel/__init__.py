@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from noetic_otel.flow.loop import loop
     from noetic_otel.flow.parallel import Settled, parallel
     from noetic_otel.flow.schedule import schedule
+    from noetic_otel.flow.spawn import spawn
     from noetic_otel.flow.verdicts import LoopSnapshot, Verdict
     from noetic_otel.ledger.retention import Retention
     from noetic_otel.runtime.core import Runtime
@@ -48,6 +49,7 @@ _HOMES = {
     "schedule": "flow.schedule",
     "step": "runtime.step",
     "until": "flow.until",
+    "spawn": "flow.spawn",
     # end of homes
 }
 
@@ -75,6 +77,7 @@ __all__ = [
     "loop",
     "parallel",
     "schedule",
+    "spawn",
     "step",
     "until",
 ]

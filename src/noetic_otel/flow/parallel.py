@@ -10,6 +10,7 @@ import anyio
 
 from noetic_otel.conventions import attrs, names
 from noetic_otel.errors import Halt, RunFailure, UsageError
+from noetic_otel.flow.hand_over import hand_over_of
 from noetic_otel.flow.settings import function_identity
 from noetic_otel.ledger import identity
 from noetic_otel.runtime.definition import (
@@ -19,7 +20,7 @@ from noetic_otel.runtime.definition import (
     definition_of,
     settings_fingerprint,
 )
-from noetic_otel.runtime.dispatch import dispatch, invoke, may_handle, resolve, scope
+from noetic_otel.runtime.dispatch import Inside, dispatch, invoke, may_handle, resolve, scope
 from noetic_otel.runtime.frame import Frame, current_frame
 from noetic_otel.runtime.policy import require_choice, require_count
 from noetic_otel.runtime.signature import arguments_of
@@ -155,6 +156,8 @@ class _Fork:
         self.errors: dict[int, Exception] = {}
         self.fatal: BaseException | None = None
         self.winner: int | None = None
+        self.hand_over = hand_over_of(frame)
+        self.merging = anyio.Lock()
 
     async def run(self, concurrency: int | None) -> Any:
         indexes = await self.frame.off_loop(self._indexes)
@@ -226,12 +229,19 @@ class _Fork:
         }
         async with scope(self.frame, index, f"{names.PARALLEL_PATH} {self.id}", attributes) as path:
             path.isolate()
-            self.values[index] = await invoke(path, step, input)
+            if self.hand_over is not None:
+                await self.hand_over.on_spawn(self.frame, path, "path", None)
+            value = await invoke(path, step, input)
+            if self.hand_over is not None and self.mode != "race" and not path.halted:
+                async with self.merging:
+                    with Inside(self.frame):
+                        value = await self.hand_over.on_return(self.frame, path, value)
+            self.values[index] = value
         if self.mode == "race" and self.winner is None:
             self.winner = self.frame.span.record.attributes[attrs.PARALLEL_WINNER] = index
             await self.frame.off_loop(self.frame.set_memo, b"%d" % index)
-            for key, value in path.writes.items():
-                self.frame.write(key, value)
+            for key, written in path.writes.items():
+                self.frame.write(key, written)
             siblings.cancel()
 
     def _step_id(self, index: int) -> str:

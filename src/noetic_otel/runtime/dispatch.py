@@ -29,7 +29,7 @@ from noetic_otel.runtime.grace import POLL_SECONDS, Grace
 T = TypeVar("T")
 
 
-class _Inside:
+class Inside:
     """Makes a frame current, for our own calls and for OpenTelemetry's."""
 
     __slots__ = ("_frame", "_ours", "_theirs")
@@ -67,7 +67,7 @@ async def dispatch(parent: Frame, call: Call, body: Callable[[Frame], Awaitable[
         try:
             if call.step.idempotent:
                 shield.release()
-                with _Inside(frame):
+                with Inside(frame):
                     plain = call.step.retry is None and call.step.timeout is None
                     value = await (body(frame) if plain else _tries(frame, call, body))
             else:
@@ -96,7 +96,7 @@ def dispatch_sync(parent: Frame, call: Call, body: Callable[[Frame], T]) -> T:
     if isinstance(frame, Served):
         return frame.value  # type: ignore[no-any-return]
     try:
-        with _Inside(frame):
+        with Inside(frame):
             value = body(frame) if call.step.retry is None else _tries_sync(frame, body)
     except BaseException as error:
         fail(frame, error)
@@ -107,7 +107,7 @@ def dispatch_sync(parent: Frame, call: Call, body: Callable[[Frame], T]) -> T:
 
 async def _guarded(frame: Frame, call: Call, body: Callable[[Frame], Awaitable[T]]) -> T:
     frame.task = current_task()
-    with _Inside(frame):
+    with Inside(frame):
         return await _tries(frame, call, body)
 
 
@@ -182,7 +182,7 @@ async def scope(
     error: BaseException | None = None
     try:
         shield.release()
-        with _Inside(frame):
+        with Inside(frame):
             yield frame
     except BaseException as raised:
         error = raised
@@ -195,9 +195,13 @@ async def scope(
         shield.release()
 
 
+def is_async(step: Step) -> bool:
+    return inspect.iscoroutinefunction(step) or inspect.iscoroutinefunction(type(step).__call__)
+
+
 async def invoke(frame: Frame, step: Step, *args: Any) -> Any:
     """Call a combinator's child from the frame's own task. A ``def`` child runs in a thread."""
-    if inspect.iscoroutinefunction(step) or inspect.iscoroutinefunction(type(step).__call__):
+    if is_async(step):
         return await step(*args)
 
     def in_thread() -> Any:
