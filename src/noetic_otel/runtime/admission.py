@@ -55,7 +55,7 @@ def admit(parent: Frame, call: Call, task: Any, grace: Grace) -> Frame | Served 
         if not stopping and tree.effects and _must_wait(parent, call, row, node, task, grace):
             return None
         blocker = None
-        if row.guarded and fresh and key_path is None and tree.effects:
+        if row.guarded and fresh and (key_path is None or call.positional_key) and tree.effects:
             blocker = receipts.in_the_way(tree, parent.ambiguous or parent.node, row)
             if stopping and blocker is not None:
                 # Its own call can no longer start, so it may not be in the way at all.
@@ -135,7 +135,8 @@ def _must_wait(
     attempt = parent.attempt
     tree, above = attempt.ledger.tree, parent.ambiguous or parent.node
     if row.guarded:
-        if call.key is not None or (node is not None and node.has_effect):
+        named = call.key is not None and not call.positional_key
+        if named or (node is not None and node.has_effect):
             return False
         return receipts.in_the_way(tree, above, row) is not None and grace.lasts(parent)
     # A def step below this one could not wait, so this one waits for it.

@@ -121,6 +121,8 @@ class Call:
     step: Definition
     arguments: Arguments
     key: str | None = None
+    positional_key: bool = False
+    """The key names only a position, so a new one does not show that its side effect is new."""
     durable: bool = True
     needs_approval: bool = False
     receipt: bool = False

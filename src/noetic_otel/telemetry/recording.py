@@ -42,7 +42,7 @@ class RecordedSpan(trace.Span):
         attributes = self.record.attributes
         kind = error.kind if isinstance(error, RunFailure) else "step_failed"
         attributes.setdefault(attrs.ERROR_KIND, kind)
-        attributes[attrs.ERROR_TYPE] = type(error).__qualname__
+        attributes.setdefault(attrs.ERROR_TYPE, type(error).__qualname__)
         self.record.status = ERROR
         self.record_exception(error)
 
