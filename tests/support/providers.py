@@ -24,7 +24,7 @@ class Answer:
     """Each is (id, name, arguments). Arguments given as a string are sent as they are."""
     thinking: str = ""
     usage: dict | None = field(default_factory=lambda: {"input": 10, "output": 5})
-    """Also cache_read, cache_write and reasoning. As in the conventions, input includes the cache."""
+    """Also cache_read, cache_write and reasoning. The input includes cached tokens."""
     stop: str | None = None
     """In the wire's own words."""
     cut: int | None = None

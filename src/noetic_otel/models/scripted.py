@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, cast
 
 import anyio
 
@@ -83,7 +83,7 @@ class ScriptedModel(Model):
                 raise line.fail_first[self._failures[turn] - 1]
             delay, events = line.delay, _events_of(line, request, turn)
         else:
-            events = iter(line)
+            events = iter(cast(Sequence[Any], line))
         for event in events:
             if delay:
                 await anyio.sleep(delay)

@@ -1,0 +1,230 @@
+"""``Agent``: a model and its tools, as one step that resumes from any point."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Unpack
+
+import msgspec
+
+from noetic_otel.agent.abort import Abort
+from noetic_otel.agent.chat import parse_output
+from noetic_otel.agent.events import Outcome, UserInput
+from noetic_otel.agent.extension import Extension
+from noetic_otel.agent.kernel import Kernel
+from noetic_otel.agent.log import EventLog, history_events
+from noetic_otel.agent.progress import RunProgress
+from noetic_otel.agent.results import ToolError, as_content
+from noetic_otel.agent.run import AgentRun
+from noetic_otel.agent.settings import Options, Settings, Shortener, refuse_unknown
+from noetic_otel.agent.storage import open_own_log
+from noetic_otel.agent.tools import Tool, ToolOptions, tool
+from noetic_otel.conventions import attrs, genai
+from noetic_otel.errors import UsageError
+from noetic_otel.ledger import classes, identity
+from noetic_otel.models.messages import Message
+from noetic_otel.models.protocol import Model
+from noetic_otel.runtime.definition import Call, Definition, register
+from noetic_otel.runtime.dispatch import dispatch
+from noetic_otel.runtime.frame import Frame, current_frame
+from noetic_otel.runtime.policy import Retry
+from noetic_otel.runtime.signature import Arguments, Signature, arguments_of
+
+
+@dataclass(frozen=True)
+class AgentResult:
+    outcome: Outcome
+    """``completed``, ``max_tokens``, ``max_turns``, ``aborted`` or ``hook_stopped``."""
+    text: str
+    """The text of the last reply."""
+    turns: int
+    output: Any = None
+    """The parsed reply, if the agent has an ``output`` type and completed."""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+classes.remember(AgentResult)
+
+
+class Agent:
+    """A step that asks a model and runs its tools until it answers. Await it with an input.
+
+    Args:
+        name: The step's id, and the agent's name on spans.
+        model: A ``Model``. This, ``instructions``, ``tools`` and ``mode`` may each be a function
+            with no arguments, which is called inside the run.
+        description: What it is for: on its span, and for a model that has it as a tool.
+        max_turns: The most model calls in one agent run, over all attempts.
+        compaction: Any of ``Compaction``, ``Microcompaction`` and ``Summaries``.
+        check_delivery: Trace whether a tool that ``delivers``, or one named here, gave a result.
+        version: Raise it to start conversations afresh rather than resume or replay them.
+        retry: After an error, carry on the same conversation with a new agent run.
+        timeout: Seconds for each try.
+        instructions: The system prompt.
+        tools: Functions under ``@tool``.
+        output: A type that the final reply must parse as.
+        max_tokens, temperature, top_p, stop_sequences: Passed to the model.
+        policies: Decide which calls run, which are denied and which wait for a person.
+        hooks: One ``Hooks``, or several.
+        profiles, mode: Named sets of visible tools, and the one in force.
+        max_retries: Further tries of a model call that fails before its first event.
+        idle_timeout: Seconds that a model's stream may stay silent.
+        capture_history: With content capture on, put the whole history on every model call.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        model: Model | Callable[[], Any],
+        *,
+        description: str = "",
+        max_turns: int = 10,
+        compaction: Shortener | Sequence[Shortener] = (),
+        check_delivery: bool | Sequence[str] = False,
+        version: int | str | None = None,
+        retry: Retry | None = None,
+        timeout: float | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        refuse_unknown("Agent", options)
+        self.name = self.__name__ = name
+        self.description = description
+        self._settings = Settings(
+            name=name,
+            model=model,
+            max_turns=max_turns,
+            compaction=compaction,
+            check_delivery=check_delivery,
+            **options,
+        )
+        self._definition = definition_for(
+            self._settings, genai.INVOKE_AGENT, AgentResult, version, retry, timeout
+        )
+        self._attributes = {attrs.OPERATION: genai.INVOKE_AGENT, genai.AGENT_NAME: name}
+        if isinstance(model, Model):
+            self._attributes[attrs.PROVIDER] = model.provider
+        if description:
+            self._attributes[genai.AGENT_DESCRIPTION] = description[:256]
+        if version is not None:
+            self._attributes[genai.AGENT_VERSION] = str(version)
+        register(self, self._definition)
+
+    def __repr__(self) -> str:
+        return f"Agent({self.name!r})"
+
+    async def __call__(
+        self, input: Any = None, *, history: Iterable[Message] = (), abort: Abort | None = None
+    ) -> AgentResult:
+        """Run it on text, blocks or any value that has a JSON form, after any ``history``."""
+        parent = current_frame(f"The agent {self.name!r}")
+        inputs, messages = inputs_of(input), list(history)
+        seed = history_events(messages)
+
+        async def body(frame: Frame) -> AgentResult:
+            log, generation = await open_own_log(frame)
+            run = AgentRun(frame, self._settings, log, abort=abort, generation=generation)
+            run.write(*seed[len(log) :])
+            return self._result(await Kernel(run).drive(inputs))
+
+        arguments = arguments_for(inputs, **({"history": messages} if messages else {}))
+        return await dispatch(parent, self._call(arguments), body)
+
+    async def _run_on(
+        self,
+        log: EventLog,
+        inputs: Sequence[UserInput],
+        *,
+        abort: Abort | None = None,
+        extensions: Sequence[Extension] = (),
+    ) -> AgentResult:
+        """One agent run on a stored log that outlives the run, such as a session's."""
+
+        async def body(frame: Frame) -> AgentResult:
+            run = AgentRun(frame, self._settings, log, abort=abort, extensions=extensions)
+            return self._result(await Kernel(run).drive(inputs))
+
+        parent = current_frame(f"The agent {self.name!r}")
+        return await dispatch(parent, self._call(arguments_for(inputs, log=log.name)), body)
+
+    def _call(self, arguments: Arguments) -> Call:
+        return Call(self._definition, arguments, attributes=self._attributes)
+
+    def _result(self, run: RunProgress) -> AgentResult:
+        assert run.terminal is not None
+        outcome, format = run.terminal.outcome, self._settings.format
+        answered = format and outcome == "completed" and run.turns
+        output = parse_output(format, run.text, self.name) if format and answered else None
+        return AgentResult(outcome, run.text, len(run.turns), output)
+
+    def as_tool(self, **options: Unpack[ToolOptions]) -> Tool:
+        """A tool that hands a task to this agent, in a conversation of its own.
+
+        It counts as idempotent, because running it again only resumes the agent, whose own tools
+        guard their side effects.
+        """
+
+        async def delegate(task: str) -> Any:
+            result = await self(task)
+            if result.outcome != "completed":
+                raise ToolError(
+                    f"The agent stopped early ({result.outcome}). {result.text}".strip()
+                )
+            return result.text if result.output is None else result.output
+
+        options.setdefault("name", f"ask_{self.name}")
+        options.setdefault("description", self.description)
+        options.setdefault("idempotent", True)
+        return tool(delegate, **options)
+
+
+def inputs_of(input: Any) -> list[UserInput]:
+    """What one agent gave, the next takes as text."""
+    if isinstance(input, AgentResult):
+        input = input.text
+    try:
+        return [] if input is None or input == "" else [UserInput(as_content(input))]
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(
+            "INVALID_CONTENT",
+            f"A model can't be given this {type(input).__name__}: {error}",
+            "Give text, Text and Image blocks, or a value that has a JSON form.",
+        ) from error
+
+
+def arguments_for(inputs: Sequence[UserInput], **more: Any) -> Arguments:
+    return arguments_of(msgspec.json.decode(msgspec.json.encode({"input": inputs, **more})))
+
+
+def definition_for(
+    settings: Settings,
+    kind: str,
+    returns: Any,
+    version: int | str | None,
+    retry: Retry | None,
+    timeout: float | None,
+) -> Definition:
+    """A changed prompt or model must not orphan a conversation, so they count as its source.
+
+    Like any step whose code has changed, the agent then resumes or replays, and the audit says so.
+    """
+
+    def label(part: Any) -> Any:
+        if isinstance(part, Model | Tool):
+            return part.name
+        return getattr(part, "__qualname__", None) if callable(part) else part
+
+    tools = settings.tools if isinstance(settings.tools, Sequence) else [settings.tools]
+    parts = [label(part) for part in (settings.model, settings.instructions, *tools)]
+    signature = one_input(returns, identity.fingerprint(ascii(parts).encode()).hex()[:12])
+    version = "" if version is None else str(version)
+    return Definition(settings.name, kind, signature, version, retry=retry, timeout=timeout)
+
+
+def one_input(returns: Any, source: str) -> Signature:
+    """The signature of a step that is built, and so has no function of the user's to read."""
+    signature = Signature(lambda input=None: None)
+    signature.returns, signature.source, signature.target = returns, source, None
+    return signature

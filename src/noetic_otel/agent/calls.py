@@ -1,0 +1,332 @@
+"""The one path of a model's tool calls, live or recovered.
+
+Look up, validate, decide, log the start, run, ``on_post_tool``, receipt, result. The runtime does
+the guarding: each log event here rides on the commit of the marker, request or receipt that it
+describes, so the log and the ledger cannot disagree.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import anyio
+import msgspec
+
+from noetic_otel.agent import events as ev
+from noetic_otel.agent import results
+from noetic_otel.agent.content import flat
+from noetic_otel.agent.hooks import logger
+from noetic_otel.agent.permissions import decide
+from noetic_otel.agent.progress import Execution, Invocation
+from noetic_otel.agent.recovery import Action, action_for
+from noetic_otel.agent.results import ToolError, ToolResult
+from noetic_otel.agent.run import AgentRun, step_path
+from noetic_otel.agent.tools import Tool, ToolContext, capture_arguments
+from noetic_otel.conventions import attrs, genai
+from noetic_otel.conventions.span import ERROR
+from noetic_otel.errors import UsageError
+from noetic_otel.runtime.definition import Call, Definition, Hooks
+from noetic_otel.runtime.dispatch import dispatch, may_handle, note_retry, resolve, start_afresh
+from noetic_otel.runtime.frame import Frame
+from noetic_otel.runtime.signature import arguments_of
+from noetic_otel.store.records import Decision, Request
+
+# A name that a model made up is content, and would give metrics a label without bound.
+_UNKNOWN = "unknown"
+
+
+@functools.lru_cache(maxsize=1024)
+def _definition(name: str, idempotent: bool, expiry: float | None) -> Definition:
+    return Definition(name, genai.EXECUTE_TOOL, idempotent=idempotent, approval_expiry=expiry)
+
+
+class ToolStep(Hooks):
+    def __init__(self, run: AgentRun, number: int, call: Invocation) -> None:
+        self._run = run
+        self._call = call
+        self._key = run.key(number, "{}.{}".format(*call.place))
+        self._tool = run.tools.get(call.name)
+        self._arguments: dict[str, Any] = {}
+        self._known: ToolResult | None = None
+        """The result, if it is settled without the handler."""
+        self._asks = False
+        self._executing = False
+        self.on_admitted: Callable[[], None] | None = None
+        """Called once the call is past any question to a person."""
+
+    @property
+    def path(self) -> str:
+        return step_path(self._call.name, self._key)
+
+    @property
+    def shared(self) -> bool:
+        return self._tool is not None and self._tool.shared
+
+    async def prepare(self) -> None:
+        """Validate and decide, as far as the log has not already."""
+        run, call, tool = self._run, self._call, self._tool
+        action = action_for(call)
+        if action is Action.WRITE_DENIAL:
+            self._known = settled_result(call)
+            return
+        self._asks = action is Action.AWAIT_ANSWER
+        try:
+            self._arguments = parse_input(tool, call.name, call.input, run.tools)
+        except ToolError as error:
+            self._known = results.failure(error)
+            return
+        if action is not Action.DECIDE:
+            return
+        assert tool is not None and call.input is not None
+        ruling = await decide(
+            call.name,
+            call.input,
+            needs_approval=tool.wants_approval(self._arguments),
+            policies=run.policies,
+            hooks=run.hooks["on_pre_tool"],
+        )
+        self._asks = ruling.answer == "ask"
+        if not self._asks:
+            allowed = ruling.answer == "allow"
+            verdict: Any = "approved" if allowed else "denied"
+            run.write(
+                ev.PermissionDecided(call.seq, f"d-{call.seq}", verdict, ruling.by, ruling.reason)
+            )
+            self._known = None if allowed else settled_result(call)
+
+    async def take(self) -> None:
+        run, call, tool = self._run, self._call, self._tool
+        in_doubt = action_for(call) is Action.PAUSE_UNCERTAIN
+        guarded = in_doubt or (self._known is None and tool is not None and not tool.idempotent)
+        name = call.name if tool or call.execution or call.request else _UNKNOWN
+        attributes = tool.attributes() if tool else {attrs.OPERATION: genai.EXECUTE_TOOL}
+        attributes |= {**run.attributes, genai.TOOL_NAME: name}
+        attributes[genai.TOOL_CALL_ID] = call.call_id[:128]
+        step = Call(
+            _definition(name, not guarded, tool.definition.approval_expiry if tool else None),
+            arguments_of(call.input or {}),
+            self._key,
+            needs_approval=self._asks,
+            receipt=True,
+            attributes=attributes | _decision_attributes(call),
+            hooks=self,
+            positional_key=True,
+            uncertain=in_doubt,
+        )
+        value = await dispatch(run.frame, step, self._body)
+        if call.result is None:
+            # A receipt served it, though this log never saw the outcome: the ledger was copied.
+            write_result(run, call, msgspec.convert(value, ToolResult))
+
+    async def claim(self) -> None:
+        """Replay a call that has its result, which applies its state and usage again."""
+        run, call = self._run, self._call
+        logged = call.result
+        assert logged is not None
+
+        async def from_log(_: Frame) -> Any:
+            return _value(ToolResult(logged.content, logged.error_kind, logged.tags))
+
+        for name in (call.name, _UNKNOWN):
+            if start := run.step_row(name, self._key):
+                if start.receipt is None and start.fate in ("cancelled", "paused", "interrupted"):
+                    return  # The agent run was stopped first, and wrote the result itself.
+                step = _definition(name, not (start.guarded and start.receipt), None)
+                replay = Call(step, arguments_of(call.input or {}), self._key, receipt=True)
+                await dispatch(run.frame, replay, from_log)
+                return
+
+    def admit(self) -> None:
+        tell, self.on_admitted = self.on_admitted, None
+        if tell is not None:
+            tell()
+
+    async def _body(self, frame: Frame) -> Any:
+        self.admit()
+        capture_arguments(frame, self._call.input)
+        if self._known is not None:
+            return _value(self._known)
+        tool, call = self._tool, self._call
+        assert tool is not None
+        try:
+            result = results.as_result(await self._tries(frame, tool))
+        except Exception as error:
+            result = self._failure(frame, error)
+        try:
+            for hook in self._run.hooks["on_post_tool"]:
+                rewritten = await resolve(hook(call.name, copy.deepcopy(call.input), result))
+                result = results.rewritten(result, rewritten)
+        except Exception as error:
+            result = ToolResult(self._failure(frame, error).content, "fatal")
+        return _value(result if tool.idempotent else results.with_caution(result))
+
+    async def _tries(self, frame: Frame, tool: Tool) -> Any:
+        """The runtime's own tries would end in a failed step; a model is told instead."""
+        retry, limit = tool.definition.retry, tool.definition.timeout
+        context = ToolContext(tool.name, self._call.call_id, frame, self._run)
+        frame.keeps_children |= retry is not None
+        for tries in itertools.count(1):
+            try:
+                if limit is None:
+                    return await tool.run(self._arguments, context)
+                with anyio.move_on_after(limit):
+                    return await tool.run(self._arguments, context)
+                kind: ev.ErrorKind = "transient" if tool.idempotent else "fatal"
+                raise ToolError(f"It took more than {limit:g} s.", kind)
+            except Exception as error:
+                final = isinstance(error, ToolError) and error.kind != "transient"
+                if not retry or final or tries >= retry.max_attempts:
+                    raise
+                if not may_handle(frame, error):
+                    raise
+                delay = retry.delay(tries)
+                await frame.off_loop(note_retry, frame, tries, type(error).__qualname__, delay)
+            with frame.idle():
+                await anyio.sleep(delay)
+            start_afresh(frame)
+            self._arguments = tool.parse(self._call.input or {})
+        raise AssertionError("unreachable")
+
+    def _failure(self, frame: Frame, error: Exception) -> ToolResult:
+        if isinstance(error, UsageError):
+            logger.warning("The tool %r failed through misuse: %s", self._call.name, error)
+        frame.span.record.attributes[attrs.ERROR_TYPE] = type(error).__qualname__
+        frame.span.record_exception(error)
+        return results.failure(error)
+
+    def on_request(self, frame: Frame, request: Request) -> None:
+        call = self._call
+        if request.kind == "approval" and not (
+            call.request and call.request.decision_id == request.id
+        ):
+            speaker = self._run.settings.name
+            self._run.write(
+                ev.PermissionRequested(call.seq, request.id, call.name, call.input, speaker)
+            )
+
+    def on_decision(self, frame: Frame, request: Request) -> None:
+        call, decision = self._call, request.decision
+        assert decision is not None
+        if request.kind == "approval":
+            if call.decision is None:
+                self._run.write(decision_event(call, request.id, decision))
+            frame.span.record.attributes |= _decision_attributes(call)
+        elif (execution := call.execution) and not (execution.outcome or execution.resolved):
+            given = _given(decision).content if decision.answer == "result" else None
+            answer: Any = decision.answer
+            self._run.write(
+                ev.ExecutionResolved(call.seq, execution.start.execution_id, answer, given)
+            )
+
+    def value_for(self, frame: Frame, request: Request, default: Callable[[], Any]) -> Any:
+        decision = request.decision
+        assert decision is not None
+        if request.kind == "approval":
+            return _value(settled_result(self._call) or results.NOT_STARTED)
+        return _value(_given(decision) if decision.answer == "result" else results.ABANDONED)
+
+    def on_start(self, frame: Frame) -> None:
+        call, tool = self._call, self._tool
+        if self._known is None and tool is not None:
+            self._executing = True
+            execution_id = f"ex-{len(self._run.log)}"
+            self._run.write(
+                ev.ExecutionStarted(call.seq, execution_id, call.name, call.input, tool.idempotent)
+            )
+
+    def on_value(self, frame: Frame, value: Any) -> None:
+        result, attributes = msgspec.convert(value, ToolResult), frame.span.record.attributes
+        if result.error_kind:
+            frame.span.record.status = ERROR
+            attributes[genai.TOOL_ERROR_KIND] = result.error_kind
+            attributes.setdefault(attrs.ERROR_TYPE, result.error_kind)
+        else:
+            attributes.pop(attrs.ERROR_TYPE, None)
+        if frame.attempt.journal.content.capture:
+            frame.span.set_content(genai.TOOL_RESULT, flat(result.content))
+        write_result(self._run, self._call, result, is_outcome=self._executing)
+
+
+def parse_input(tool: Tool | None, name: str, input: object, known: Any = ()) -> dict[str, Any]:
+    """The handler's arguments. Raises an ``invalid_input`` error that says what to mend."""
+    if tool is None:
+        fault = f"There is no tool named {name!r}. The tools are: {', '.join(known) or '(none)'}."
+    elif not isinstance(input, dict):
+        fault = "The arguments are not a valid JSON object."
+    else:
+        try:
+            return tool.parse(input)
+        except Exception as error:
+            fault = f"The arguments do not fit the schema: {error}"
+    raise ToolError(fault, "invalid_input")
+
+
+def settled_result(call: Invocation) -> ToolResult | None:
+    """The result that the log already implies for a call, if it implies one."""
+    if execution := call.execution:
+        if isinstance(outcome := execution.outcome, ev.ExecutionSucceeded):
+            return ToolResult(outcome.result, None, outcome.tags)
+        if outcome:
+            return ToolResult(outcome.error, outcome.error_kind, outcome.tags)
+        if execution.status == "succeeded":
+            return ToolResult(execution.result or "")
+        return results.ABANDONED if execution.status == "abandoned" else None
+    decision = call.decision
+    if isinstance(decision, ev.PermissionDecided) and decision.decision == "approved":
+        return None
+    return results.denial(decision.reason or "denied") if decision else None
+
+
+def write_result(
+    run: AgentRun, call: Invocation, result: ToolResult, *, is_outcome: bool = False
+) -> None:
+    execution = call.execution
+    run.write(
+        *([_outcome(execution, result)] if execution and is_outcome else []),
+        ev.ToolResultLogged(
+            call.seq,
+            result.content,
+            result.is_error,
+            result.error_kind,
+            result.tags,
+            execution.start.execution_id if execution else None,
+        ),
+    )
+
+
+def _outcome(execution: Execution, result: ToolResult) -> ev.LogEvent:
+    start = execution.start
+    ids = start.invocation_seq, start.execution_id
+    if result.error_kind is None:
+        return ev.ExecutionSucceeded(*ids, result.content, result.tags)
+    return ev.ExecutionFailed(
+        *ids, result.content, result.error_kind, start.idempotent, result.tags
+    )
+
+
+def decision_event(call: Invocation, request_id: str, decision: Decision) -> ev.LogEvent:
+    if decision.answer == "approved":
+        return ev.PermissionDecided(call.seq, request_id, "approved", decision.by, decision.reason)
+    if decision.answer == "denied":
+        reason = decision.reason or "denied by user"
+        return ev.PermissionDecided(call.seq, request_id, "denied", decision.by, reason)
+    return ev.PermissionExpired(call.seq, request_id, decision.reason or "nobody answered in time")
+
+
+def _decision_attributes(call: Invocation) -> dict[str, str]:
+    decision = call.decision
+    if isinstance(decision, ev.PermissionDecided):
+        return {genai.TOOL_DECISION: decision.decision, genai.TOOL_DECIDED_BY: decision.decided_by}
+    return {genai.TOOL_DECISION: "expired"} if decision else {}
+
+
+def _given(decision: Decision) -> ToolResult:
+    return results.as_result(msgspec.json.decode(decision.value or b"null"))
+
+
+def _value(result: ToolResult) -> Any:
+    return msgspec.json.decode(msgspec.json.encode(result))

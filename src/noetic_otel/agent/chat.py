@@ -1,0 +1,219 @@
+"""The model step. Its output is logged as a draft, and its stop commits with the step's entry."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import msgspec
+
+from noetic_otel.agent import content
+from noetic_otel.agent import events as ev
+from noetic_otel.agent.compaction import SUMMARY_INSTRUCTIONS, SUMMARY_MAX_TOKENS, summary_fault
+from noetic_otel.agent.log import message_events
+from noetic_otel.agent.metering import model_attributes
+from noetic_otel.agent.recovery import terminal_for
+from noetic_otel.agent.run import AgentRun, evaluate
+from noetic_otel.agent.settings import checked_instructions
+from noetic_otel.agent.stream import ask
+from noetic_otel.conventions import genai
+from noetic_otel.conventions.span import CLIENT, INTERNAL, Attributes
+from noetic_otel.errors import RunFailure
+from noetic_otel.flow.loop import TOOL_CALLS
+from noetic_otel.models.events import ModelEvent, Stop, TextDelta, TokenUsage, ToolCallEnd
+from noetic_otel.models.messages import Message
+from noetic_otel.models.protocol import Model, ModelRequest
+from noetic_otel.models.schema import OutputFormat
+from noetic_otel.runtime.current import private_state
+from noetic_otel.runtime.definition import NO_HOOKS, Call, Definition, Hooks
+from noetic_otel.runtime.dispatch import dispatch
+from noetic_otel.runtime.frame import Frame
+from noetic_otel.runtime.signature import Arguments
+
+_CHAT = Definition("chat", genai.CHAT)
+_SUMMARY = Definition("summary", genai.CHAT)
+_NO_ARGUMENTS = Arguments(b"{}")
+_FLUSH_SECONDS = 0.5
+
+
+def _call(
+    step: Definition, key: str, model: Model, attributes: Attributes, hooks: Hooks = NO_HOOKS
+) -> Call:
+    # With a receipt, retention cannot make a resume pay for the call again.
+    return Call(
+        step,
+        _NO_ARGUMENTS,
+        key,
+        receipt=True,
+        subject=model.name,
+        span_kind=CLIENT if model.server else INTERNAL,
+        attributes=model_attributes(model) | attributes,
+        hooks=hooks,
+    )
+
+
+class ModelStep(Hooks):
+    def __init__(self, run: AgentRun, number: int, turn: int) -> None:
+        self._run = run
+        self._turn = turn
+        self._key = run.key(number, str(turn))
+        self._stop: Stop | None = None
+        self._flushed = 0.0
+
+    async def take(self) -> None:
+        run = self._run
+        call = _call(_CHAT, self._key, run.model, {**run.attributes, genai.TURN: self._turn}, self)
+        value = await dispatch(run.frame, call, self._body)
+        if self._stop is None:
+            # A receipt served it, though this log never saw the turn: the ledger was copied.
+            reply = msgspec.convert(value["message"], Message)
+            run.write(*message_events(reply))
+            self._commit(Stop(value["stop"]))
+
+    async def claim(self, reason: str, text: str) -> None:
+        """Replay a turn that the log holds, which applies its usage and state again."""
+        run = self._run
+
+        async def from_log(_: Frame) -> Any:
+            return _value(Message("assistant", text), reason)
+
+        if run.step_row(_CHAT.id, self._key):
+            await dispatch(run.frame, _call(_CHAT, self._key, run.model, {}), from_log)
+
+    async def _body(self, frame: Frame) -> Any:
+        run, settings = self._run, self._run.settings
+        request = ModelRequest(
+            run.view(),
+            checked_instructions(await evaluate(settings.instructions)),
+            tuple(tool.spec for tool in run.tools.values()),
+            settings.max_tokens,
+            settings.temperature,
+            settings.top_p,
+            tuple(settings.stop_sequences),
+            settings.format.schema if settings.format else None,
+        )
+        for extension in run.extensions:
+            request = await extension.view(run, frame, request)
+        capture = frame.attempt.journal.content.capture
+        if capture:
+            whole = settings.capture_history
+            content.capture_request(frame.span, request, run.last_request, whole=whole)
+        run.last_request = request
+        self._frame, self._flushed = frame, time.monotonic()
+        stop = None
+        try:
+            stop = await ask(
+                frame,
+                run.model,
+                request,
+                self._listen,
+                max_retries=settings.max_retries,
+                idle_timeout=settings.idle_timeout,
+            )
+        finally:
+            reply = run.log.projection.draft.message()
+            if capture and (stop or run.log.progress.has_draft):
+                content.capture_reply(frame.span, reply, stop.reason if stop else None)
+        self._refuse_bad_ending(reply, stop)
+        for extension in run.extensions:
+            await extension.review(run, frame, reply)
+        private_state(frame)[TOOL_CALLS] = [call.name for call in reply.tool_calls]
+        self._stop = stop
+        return _value(reply, stop.reason)
+
+    async def _listen(self, event: ModelEvent) -> None:
+        self._run.write(event)
+        now = time.monotonic()
+        # A draft is never used again, so it is stored only now and then, for whoever reads the
+        # log of a killed run. Early usage is stored at once, so that the trace keeps its cost.
+        early_usage = isinstance(event, TokenUsage) and event.output_tokens is None
+        if early_usage or isinstance(event, ToolCallEnd) or now - self._flushed > _FLUSH_SECONDS:
+            self._flushed = now
+            await self._frame.flush()
+
+    def _refuse_bad_ending(self, reply: Message, stop: Stop) -> None:
+        """Fail before the commit, so that a later attempt asks again from a valid history."""
+        settings = self._run.settings
+        ending = terminal_for(stop.reason, has_calls=bool(reply.tool_calls))
+        if ending is not None and ending.outcome == "error":
+            refused = stop.reason in ("refusal", "content_filter")
+            raise RunFailure(
+                "model_refused" if refused else "step_failed",
+                ending.message or "",
+                step_id=settings.name,
+                code=ending.code,
+                **({"refusal": reply.text} if refused else {}),
+            )
+        if ending is not None and ending.outcome == "completed" and settings.format:
+            parse_output(settings.format, reply.text, settings.name)
+
+    def on_value(self, frame: Frame, value: Any) -> None:
+        assert self._stop is not None
+        self._commit(self._stop)
+
+    def _commit(self, stop: Stop) -> None:
+        run = self._run
+        if run.log.projection.draft.calls and terminal_for(stop.reason, has_calls=True):
+            run.abandon_draft(stop.reason)
+        else:
+            run.write(stop)
+
+
+def _value(reply: Message, reason: str) -> dict[str, Any]:
+    return {"message": msgspec.json.decode(msgspec.json.encode(reply)), "stop": reason}
+
+
+def parse_output(format: OutputFormat, text: str, step_id: str) -> Any:
+    try:
+        return format.parse(text)
+    except (ValueError, RecursionError) as error:
+        raise RunFailure(
+            "model_parse_error",
+            f"The reply is no {getattr(format.annotation, '__name__', 'valid output')}: {error}",
+            step_id=step_id,
+            code="invalid_request",
+            raw=text,
+            errors=[str(error)],
+        ) from error
+
+
+async def summarise(run: AgentRun, number: int, model: Model, transcript: str) -> str:
+    """A model step whose stream is not logged. Raises ``RunFailure`` for a reply of no use."""
+    request = ModelRequest(
+        (Message("user", transcript),), SUMMARY_INSTRUCTIONS, max_tokens=SUMMARY_MAX_TOKENS
+    )
+
+    async def body(frame: Frame) -> str:
+        pieces: list[str] = []
+        called = False
+
+        async def listen(event: ModelEvent) -> None:
+            nonlocal called
+            called |= isinstance(event, ToolCallEnd)
+            if isinstance(event, TextDelta):
+                pieces.append(event.text)
+
+        if frame.attempt.journal.content.capture:
+            content.capture_request(frame.span, request, None, whole=True)
+        retries, timeout = run.settings.max_retries, run.settings.idle_timeout
+        stop = await ask(frame, model, request, listen, max_retries=retries, idle_timeout=timeout)
+        summary = "".join(pieces).strip()
+        if frame.attempt.journal.content.capture:
+            content.capture_reply(frame.span, Message("assistant", summary), stop.reason)
+        fault = summary_fault(summary)
+        if terminal_for(stop.reason, has_calls=called) != ev.Terminal("completed"):
+            fault = f"The summary stopped with the reason {stop.reason!r}."
+        if fault:
+            raise RunFailure("model_parse_error", fault, step_id=run.settings.name, raw=summary)
+        return summary
+
+    call = _call(_SUMMARY, run.key(number, "0"), model, run.attributes)
+    return await dispatch(run.frame, call, body)
+
+
+async def claim_summary(run: AgentRun, number: int) -> None:
+    async def from_log(_: Frame) -> str:
+        return ""
+
+    if run.step_row(_SUMMARY.id, key := run.key(number, "0")):
+        await dispatch(run.frame, _call(_SUMMARY, key, run.model, {}), from_log)

@@ -1,0 +1,40 @@
+"""Checks on what callers pass, shared by the agent's parts."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+from noetic_otel.errors import UsageError
+
+
+def at_least(minimum: int, **counts: object) -> None:
+    for name, count in counts.items():
+        if isinstance(count, bool) or not isinstance(count, int) or count < minimum:
+            raise UsageError(
+                "INVALID_LIMIT", f"{name} is {count!r}.", f"Give a whole number from {minimum} up."
+            )
+
+
+def positive_seconds(**durations: object) -> None:
+    for name, seconds in durations.items():
+        if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
+            raise UsageError("INVALID_LIMIT", f"{name} is {seconds!r}.", "Give seconds above 0.")
+
+
+def one_of(what: str, value: object, known: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in known:
+        raise UsageError(
+            "UNKNOWN_MODE",
+            f"There is no {what} {value!r}.",
+            f"Choose one of: {', '.join(known)}." if known else f"No {what} is declared.",
+        )
+
+
+def names(what: str, values: Iterable[str]) -> tuple[str, ...]:
+    """A bare string would pass for its letters, and then match no tool."""
+    listed = () if isinstance(values, str) else tuple(values)
+    if isinstance(values, str) or not all(isinstance(value, str) for value in listed):
+        raise UsageError(
+            "INVALID_STEP_OPTIONS", f"{what} is {values!r}.", "Give a list of tool names."
+        )
+    return listed

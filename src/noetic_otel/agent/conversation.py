@@ -1,0 +1,65 @@
+"""The run's own conversation, which ``call_model`` steps share.
+
+Each step has a log that names the one before it, and the run's state holds only the last name.
+So an entry stays small, replay restores the conversation, and a parallel path gets its own copy.
+"""
+
+from __future__ import annotations
+
+from weakref import WeakKeyDictionary
+
+from noetic_otel.agent.log import EventLog
+from noetic_otel.errors import UsageError
+from noetic_otel.models.messages import Message
+from noetic_otel.runtime.attempt import Attempt
+from noetic_otel.runtime.current import private_state
+from noetic_otel.runtime.frame import Frame
+from noetic_otel.store.protocol import Store
+
+HEAD_KEY = "model.conversation"
+_REMEMBERED = 64
+
+_recent: WeakKeyDictionary[Attempt, dict[str, tuple[Message, ...]]] = WeakKeyDictionary()
+
+
+def head(frame: Frame) -> str | None:
+    name: str | None = private_state(frame).get(HEAD_KEY)
+    return name
+
+
+def identity(frame: Frame, name: str | None) -> str | None:
+    """Without the run's id, so that the digests of two runs can be compared."""
+    return name and name.removeprefix(f"run:{frame.attempt.run.run_id}:")
+
+
+def advance(frame: Frame, name: str, so_far: tuple[Message, ...]) -> None:
+    private_state(frame)[HEAD_KEY] = name
+    recent = _recent.setdefault(frame.attempt, {})
+    recent[name] = so_far
+    if len(recent) > _REMEMBERED:
+        del recent[next(iter(recent))]
+
+
+async def messages(frame: Frame, name: str | None) -> tuple[Message, ...]:
+    if name is None:
+        return ()
+    if (known := _recent.get(frame.attempt, {}).get(name)) is not None:
+        return known
+    read: tuple[Message, ...] = await frame.off_loop(_read, frame.attempt.store, name)
+    return read
+
+
+def _read(store: Store, name: str | None) -> tuple[Message, ...]:
+    parts = []
+    while name is not None:
+        log = EventLog.read(store, name)
+        opened = log.progress.run.owner
+        if opened is None:
+            raise UsageError(
+                "LOG_INVALID",
+                f"The log {name!r}, which this conversation continues, is not in the store.",
+                "Start the run afresh under a new id.",
+            )
+        parts.append(log.messages())
+        name = opened.continues
+    return tuple(message for part in reversed(parts) for message in part)

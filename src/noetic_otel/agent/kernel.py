@@ -1,0 +1,267 @@
+"""The turn loop: ask ``next_action`` what the log needs, do that, and ask again."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+import anyio
+import anyio.lowlevel
+from msgspec.structs import replace
+
+from noetic_otel.agent import chat, results
+from noetic_otel.agent import events as ev
+from noetic_otel.agent.calls import ToolStep, decision_event, settled_result, write_result
+from noetic_otel.agent.compaction import Summaries, transcript
+from noetic_otel.agent.delivery import delivery_of
+from noetic_otel.agent.hooks import StopAgent, logger, name_of
+from noetic_otel.agent.progress import Invocation, RunProgress
+from noetic_otel.agent.recovery import Action, action_for, next_action, terminal_for
+from noetic_otel.agent.run import AgentRun
+from noetic_otel.agent.scheduling import run_calls
+from noetic_otel.conventions import attrs, genai
+from noetic_otel.errors import RunFailure, UsageError
+from noetic_otel.runtime import requests
+from noetic_otel.runtime.concurrency import is_cancellation
+from noetic_otel.runtime.dispatch import resolve
+from noetic_otel.store.records import Decision
+from noetic_otel.telemetry.content import printable
+
+_ABORTED = ev.Terminal("aborted", by="user")
+
+
+class Kernel:
+    def __init__(self, run: AgentRun) -> None:
+        self._run = run
+        self._number = 0
+        """Which of this step's agent runs is open, from 1."""
+        self._tried_summary = False
+
+    async def drive(
+        self, inputs: Sequence[ev.UserInput], *, continues: str | None = None
+    ) -> RunProgress:
+        """Take the inputs to a terminal, or carry on from wherever an earlier attempt got to.
+
+        The outcome ``error`` raises, and cancellation passes on. A pause writes no terminal.
+        """
+        run = self._run
+        await run.prepare()
+        attributes = run.frame.span.record.attributes
+        attributes |= run.attributes
+        attributes |= {attrs.PROVIDER: run.model.provider, attrs.MODEL: run.model.name}
+        attributes[genai.AGENT_LOG] = run.log.name
+        waiting = len(run.frame.attempt.waits_for)
+        mine = await self._open(inputs, continues)
+        try:
+            while not mine.terminal:
+                await self._advance()
+        except BaseException as error:
+            if not mine.terminal:
+                await self._interrupted(error)
+            self._tell_of_pauses(waiting)
+            raise
+        finally:
+            self._describe(mine)
+        if mine.terminal.outcome == "error":
+            message, code = mine.terminal.message or "", mine.terminal.code
+            raise RunFailure("step_failed", message, step_id=run.settings.name, code=code)
+        return mine
+
+    async def _open(self, inputs: Sequence[ev.UserInput], continues: str | None) -> RunProgress:
+        run, frame = self._run, self._run.frame
+        own = run.own_runs()
+        for number, earlier in enumerate(own, 1):
+            await self._claim(number, earlier)
+        self._number = len(own)
+        ended = own[-1].terminal if own else None
+        if ended and ended.outcome != "error" and ended.by != "parent":
+            await self._expire_requests(own[-1])
+            return own[-1]
+        if ended or not own:
+            other = run.current.owner
+            if other and not run.current.terminal:
+                raise UsageError(
+                    "AGENT_RUN_OPEN",
+                    f"This conversation is in the middle of the run {other.run_id!r}.",
+                    "Resume that run, or answer what it waits for, before sending more.",
+                )
+            run.write(ev.RunOpened(frame.attempt.run.run_id, frame.node.path, continues))
+            self._number += 1
+        for given in inputs[sum(earlier.inputs for earlier in own) :]:
+            await run.add_input(given)
+        return run.current
+
+    async def _claim(self, number: int, earlier: RunProgress) -> None:
+        run = self._run
+        if earlier.summarized:
+            await chat.claim_summary(run, number)
+        for index, turn in enumerate(earlier.turns, 1):
+            await chat.ModelStep(run, number, index).claim(turn.reason, turn.text)
+            # In the order in which they ended, so that their state writes land as they did.
+            done = [call for call in turn.calls if call.result]
+            for call in sorted(done, key=lambda call: call.result_seq):
+                await ToolStep(run, number, call).claim()
+
+    async def _advance(self) -> None:
+        run = self._run
+        action, call = next_action(run.log.progress)
+        if action is Action.PAUSE_UNCERTAIN:
+            doubtful = [c for c in run.current.unanswered if action_for(c) is action]
+            await run_calls(run, self._number, doubtful, in_doubt=True)
+        elif action is Action.ABANDON_DRAFT:
+            run.abandon_draft("interrupted")
+        elif action in (Action.REPAIR_RESULT, Action.APPLY_RESOLUTION):
+            assert call is not None
+            await self._repair(call, noted=action is Action.REPAIR_RESULT)
+        elif action is Action.WRITE_TERMINAL:
+            ending = terminal_for(run.current.ending or "", has_calls=False)
+            assert ending is not None
+            await self._end(ending)
+        elif run.abort.aborted:
+            await self._end(_ABORTED)
+        elif action is Action.CONTINUE:
+            await self._turn()
+        else:
+            await run_calls(run, self._number, run.current.unanswered)
+
+    async def _repair(self, call: Invocation, *, noted: bool) -> None:
+        run, result = self._run, settled_result(call)
+        assert result is not None and call.execution is not None
+        if noted:
+            ids = {"invocation_seq": call.seq, "execution_id": call.execution.start.execution_id}
+            run.note(genai.RECEIPT_REPAIRED, ids)
+        write_result(run, call, result)
+        await ToolStep(run, self._number, call).claim()
+
+    async def _turn(self) -> None:
+        run, settings, current = self._run, self._run.settings, self._run.current
+        # A model in this process may never wait, and other tasks must still get their turn.
+        await anyio.lowlevel.checkpoint()
+        turn = len(current.turns) + 1
+        if settings.single_turn and turn > 1:
+            return await self._end(ev.Terminal("completed"))
+        if turn > settings.max_turns:
+            return await self._end(ev.Terminal("max_turns"))
+        for extension in run.extensions:
+            await extension.before_turn(run)
+        vetoed = turn == 1 and current.inputs and current.inputs == current.vetoes
+        if vetoed or not (run.earlier or run.log.projection.items):
+            return await self._end(ev.Terminal("completed"))
+        with run.abort._cutting():
+            await self._shorten(first=turn == 1)
+            for hook in run.hooks["on_pre_llm"]:
+                try:
+                    await resolve(hook(run.model, turn))
+                except StopAgent as stop:
+                    ending = ev.Terminal(
+                        "hook_stopped", hook=name_of(hook), message=str(stop) or None
+                    )
+                    return await self._end(ending)
+            if not run.abort.aborted:
+                await chat.ModelStep(run, self._number, turn).take()
+        if run.log.progress.has_draft:
+            run.abandon_draft("aborted")
+        return None
+
+    async def _shorten(self, *, first: bool) -> None:
+        run, projection = self._run, self._run.log.projection
+        for form in run.settings.shorteners:
+            if isinstance(form, Summaries):
+                if first and not self._tried_summary and not run.current.summarized:
+                    await self._summarise(form)
+            elif projection.tokens > form.threshold_tokens and (
+                plan := form.plan(projection.items)
+            ):
+                run.hooks.notify("on_pre_compact", plan.type, projection.tokens)
+                self._compact(plan)
+
+    async def _summarise(self, form: Summaries) -> None:
+        run, projection = self._run, self._run.log.projection
+        self._tried_summary = True
+        if not form.due(projection.tokens, run.log.progress.summary_failures):
+            return
+        if not (covered := form.covered(projection.items)):
+            return
+        run.hooks.notify("on_pre_compact", "summarized", projection.tokens)
+        text = transcript(projection.items, covered)
+        try:
+            summary = await chat.summarise(run, self._number, form.model or run.model, text)
+        except RunFailure as failure:
+            logger.warning("The conversation was not summarised (%s).", failure.kind)
+            run.summary_failed = True
+        else:
+            self._compact(ev.Summarized(covered[-1].place, summary))
+
+    def _compact(self, event: ev.Compacted | ev.Microcompacted | ev.Summarized) -> None:
+        run, projection = self._run, self._run.log.projection
+        before = projection.tokens
+        run.write(event)
+        after = projection.tokens
+        figures = {"tokens_before": before, "tokens_after": after}
+        saved = max(before - after, 0)
+        run.note(genai.COMPACTION, {"form": event.type, **figures, "tokens_saved": saved})
+        run.hooks.notify("on_post_compact", event.type, before, after)
+
+    async def _interrupted(self, error: BaseException) -> None:
+        """Write the terminal that an exception calls for, if the agent run is really over."""
+        run, stopped = self._run, self._run.frame.attempt.stopped
+        if any(action_for(call) is Action.PAUSE_UNCERTAIN for call in run.current.unanswered):
+            return
+        if stopped.outcome == "cancelled" if stopped else is_cancellation(error):
+            await self._end(ev.Terminal("aborted", by="parent"))
+        elif isinstance(error, Exception) and not stopped:
+            code = error.details.get("code") if isinstance(error, RunFailure) else None
+            message = printable(str(error))
+            await self._end(ev.Terminal("error", code=code or "unknown", message=message))
+
+    async def _end(self, terminal: ev.Terminal) -> None:
+        run, current = self._run, self._run.current
+        if run.log.progress.has_draft:
+            run.abandon_draft(terminal.outcome)
+        await self._expire_requests(current)
+        for call in current.unanswered:
+            cut = call.execution is not None and call.execution.status == "interrupted"
+            result = settled_result(call) or (results.CUT_SHORT if cut else results.NOT_STARTED)
+            write_result(run, call, result, is_outcome=cut)
+        terminal = replace(terminal, turns=len(current.turns), summary_failed=run.summary_failed)
+        run.write(terminal)
+        run.hooks.notify("on_stop", terminal)
+
+    async def _expire_requests(self, progress: RunProgress) -> None:
+        run, attempt = self._run, self._run.frame.attempt
+        for call in progress.turns[-1].calls if progress.turns else ():
+            if call.request is None or not call.awaits_answer:
+                continue
+            request_id = call.request.decision_id
+            decision = Decision("expired", "agent", time.time(), "the agent run ended")
+            held = (each for each in attempt.requests.unanswered() if each.id == request_id)
+            if request := next(held, None) or attempt.store.get_request(request_id):
+                await run.frame.off_loop(requests.settle, run.frame, request, decision)
+                decision = request.decision or decision
+            run.write(decision_event(call, request_id, decision))
+
+    def _tell_of_pauses(self, already: int) -> None:
+        run, attempt = self._run, self._run.frame.attempt
+        for request in attempt.requests.unanswered():
+            if request.id in attempt.waits_for[already:] and run.is_above(request.path):
+                run.hooks.notify("on_pause", request.kind, request.id)
+
+    def _describe(self, progress: RunProgress) -> None:
+        run, wanted = self._run, self._run.settings.check_delivery
+        attributes = run.frame.span.record.attributes
+        attributes[genai.AGENT_TURNS] = len(progress.turns)
+        if not progress.terminal:
+            return
+        attributes[genai.AGENT_OUTCOME] = progress.terminal.outcome
+        if wanted is not False:
+            producers = [tool.name for tool in run.tools.values() if tool.delivers]
+            producers += [] if wanted is True else wanted
+            verdict = delivery_of(run.own_runs(), True, producers)
+            attributes[genai.DELIVERY_PASSED] = verdict.passed
+            found = {
+                "passed": verdict.passed,
+                "producer_calls": len(verdict.producer_calls),
+                "completed_producers": len(verdict.completed_producers),
+                "claimed_in_text": verdict.claimed_in_text,
+            }
+            run.note(genai.DELIVERY, found)

@@ -1,0 +1,136 @@
+"""Who may run a tool: named policies, the chain that weighs them, and the ready-made ones."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from noetic_otel.agent.checks import names, one_of
+from noetic_otel.agent.hooks import logger, name_of
+from noetic_otel.errors import UsageError
+from noetic_otel.runtime.dispatch import resolve
+
+Answer = Literal["allow", "deny", "ask", "abstain"]
+_ANSWERS = ("allow", "deny", "ask", "abstain")
+_HOOK = "on_pre_tool"
+
+
+@dataclass(frozen=True)
+class Deny:
+    """A denial with a reason, which the model is told."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Policy:
+    """``check(tool_name, input)`` gives ``allow``, ``deny`` or ``Deny``, ``ask`` or ``abstain``."""
+
+    name: str
+    check: Callable[[str, dict[str, Any]], Any]
+
+    @classmethod
+    def rules(
+        cls,
+        rules: Mapping[str, Answer] | Iterable[tuple[str, Answer]],
+        *,
+        default: Answer = "deny",
+        name: str = "rules",
+    ) -> Policy:
+        """Answer by the first rule that names the tool."""
+        answers: dict[str, Answer] = {}
+        for tool, answer in rules.items() if isinstance(rules, Mapping) else rules:
+            answers.setdefault(tool, answer)
+        for answer in (*answers.values(), default):
+            one_of("answer", answer, _ANSWERS)
+        return cls(name, lambda tool, _: answers.get(tool, default))
+
+    @classmethod
+    def mode(cls, mode: str, *, read: Iterable[str] = (), edit: Iterable[str] = ()) -> Policy:
+        """An approval mode, given the names of the tools that read and of those that edit."""
+        read, edit = names("read", read), names("edit", edit)
+        modes: dict[str, tuple[tuple[str, ...], Answer]] = {
+            "manual": ((), "ask"),
+            "default": (read, "ask"),
+            "accept_edits": (read + edit, "ask"),
+            "plan": (read, "deny"),
+            "bypass": ((), "allow"),
+        }
+        one_of("approval mode", mode, modes)
+        allowed, rest = modes[mode]
+        return cls(f"mode:{mode}", lambda tool, _: "allow" if tool in allowed else rest)
+
+
+def as_policies(given: Iterable[Policy | Callable[..., Any]]) -> tuple[Policy, ...]:
+    """A plain function is a policy with the function's name."""
+    policies = []
+    for policy in given:
+        if not (isinstance(policy, Policy) or callable(policy)):
+            raise UsageError(
+                "INVALID_STEP_OPTIONS",
+                f"{policy!r} is no policy.",
+                "Give a function of a tool's name and input, or Policy.mode(...).",
+            )
+        policies.append(policy if isinstance(policy, Policy) else Policy(name_of(policy), policy))
+    return tuple(policies)
+
+
+class Ruling(NamedTuple):
+    answer: Literal["allow", "deny", "ask"]
+    by: str
+    reason: str | None = None
+
+
+async def decide(
+    name: str,
+    input: dict[str, Any],
+    *,
+    needs_approval: bool,
+    policies: Sequence[Policy],
+    hooks: Sequence[Callable[..., Any]],
+) -> Ruling:
+    """A denial beats a fault or the tool's own flag, which beat an allow, which beats an ask."""
+    heard = [await _hear(p.name, p.check, name, input, _ANSWERS) for p in policies]
+    hooked = _Heard("defer" if hooks else "allow", _HOOK if hooks else "default")
+    for hook in hooks:
+        hooked = await _hear(_HOOK, hook, name, input, ("allow", "deny", "defer"))
+        if hooked.answer != "defer":
+            break
+
+    def first(answer: str, among: Iterable[_Heard]) -> _Heard | None:
+        return next((each for each in among if each.answer == answer), None)
+
+    if denial := first("deny", [*heard, hooked]):
+        return Ruling("deny", denial.by, denial.reason or "denied")
+    if fault := first("raised", [*heard, hooked]):
+        return Ruling("ask", fault.by)
+    if needs_approval:
+        return Ruling("ask", "needs_approval")
+    if heard:
+        if allowed := first("allow", heard):
+            return Ruling("allow", allowed.by)
+        return Ruling("ask", (first("ask", heard) or _Heard("ask", "default")).by)
+    return Ruling("allow" if hooked.answer == "allow" else "ask", hooked.by)
+
+
+class _Heard(NamedTuple):
+    answer: str
+    by: str
+    reason: str | None = None
+
+
+async def _hear(
+    by: str, check: Callable[..., Any], name: str, input: dict[str, Any], known: Sequence[str]
+) -> _Heard:
+    try:
+        # A copy, so that what runs is what was logged and what the others saw.
+        answer = await resolve(check(name, copy.deepcopy(input)))
+        if isinstance(answer, Deny):
+            return _Heard("deny", by, str(answer.reason))
+        one_of("answer", answer, known)
+    except Exception:
+        logger.warning("%s failed on the tool %r, so a person is asked.", by, name, exc_info=True)
+        return _Heard("raised", by)
+    return _Heard(answer, by)

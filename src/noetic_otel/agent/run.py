@@ -1,0 +1,145 @@
+"""One agent step while it runs: its log, and what its model and tool steps share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from noetic_otel.agent import events as ev
+from noetic_otel.agent.abort import Abort
+from noetic_otel.agent.extension import AMBIENT_KEY, Extension
+from noetic_otel.agent.hooks import HookChain
+from noetic_otel.agent.log import EventLog, encode_line
+from noetic_otel.agent.progress import RunProgress
+from noetic_otel.agent.results import as_content
+from noetic_otel.agent.settings import Settings, checked_model
+from noetic_otel.agent.tools import Tool
+from noetic_otel.conventions import attrs, genai
+from noetic_otel.conventions.span import Attributes
+from noetic_otel.ledger import identity
+from noetic_otel.models.messages import Message
+from noetic_otel.models.protocol import Model, ModelRequest
+from noetic_otel.runtime.dispatch import resolve
+from noetic_otel.runtime.frame import Frame
+from noetic_otel.store.records import LogLine, Start
+
+
+class AgentRun:
+    model: Model
+    tools: dict[str, Tool]
+
+    def __init__(
+        self,
+        frame: Frame,
+        settings: Settings,
+        log: EventLog,
+        *,
+        abort: Abort | None = None,
+        extensions: Sequence[Extension] = (),
+        earlier: tuple[Message, ...] = (),
+        generation: int = 1,
+    ) -> None:
+        self.frame = frame
+        self.settings = settings
+        self.log = log
+        self.abort = abort or Abort()
+        self.extensions: tuple[Extension, ...] = (*frame.ambient.get(AMBIENT_KEY, ()), *extensions)
+        self.earlier = earlier
+        """The messages of the logs that this one continues."""
+        self.last_request: ModelRequest | None = None
+        self.summary_failed = False
+        added = [hooks for extension in self.extensions for hooks in extension.hooks]
+        self.hooks = HookChain([*settings.hook_sets, *added]) if added else settings.hook_chain
+        self.policies = (*settings.policy_chain, *(p for e in self.extensions for p in e.policies))
+        self.attributes: Attributes = {genai.AGENT_NAME: settings.name}
+        """For every span of this agent run."""
+        if session := frame.attempt.run.session_id:
+            self.attributes[attrs.CONVERSATION_ID] = session
+        self._key = frame.node.path.lstrip("/") + (f"~{generation}" if generation > 1 else "")
+        frame.ambient = {**frame.ambient, "agent": settings.name}
+
+    async def prepare(self) -> None:
+        """Settle what may be a function of the run."""
+        settings = self.settings
+        self.model = checked_model(await evaluate(settings.model))
+        extra = [tool for extension in self.extensions for tool in extension.tools]
+        tools, mode = await evaluate(settings.tools), await evaluate(settings.mode)
+        self.tools = settings.visible(tools, mode, extra)
+
+    @property
+    def current(self) -> RunProgress:
+        return self.log.progress.run
+
+    def own_runs(self) -> list[RunProgress]:
+        """The agent runs that this step has opened in the log. A failure leads to another."""
+        me = self.frame.attempt.run.run_id, self.frame.node.path
+        runs = self.log.progress.runs
+        return [run for run in runs if run.owner and (run.owner.run_id, run.owner.path) == me]
+
+    def key(self, number: int, place: str) -> str:
+        """The replay key of a step in this step's ``number``-th agent run.
+
+        It counts turns and calls rather than events, which vary with how a reply was streamed, so
+        the steps of two runs of one program line up.
+        """
+        return f"{self._key}:{number}.{place}"
+
+    def step_row(self, step_id: str, key: str) -> Start | None:
+        """What the ledger knows of a model or tool step."""
+        node = self.frame.attempt.ledger.tree.keyed.get(step_path(step_id, key))
+        return node.start if node else None
+
+    def is_above(self, path: str) -> bool:
+        node = self.frame.attempt.ledger.tree.keyed.get(path)
+        return node is not None and any(above is self.frame.node for above in node.ancestors())
+
+    def view(self) -> tuple[Message, ...]:
+        return self.earlier + self.log.messages()
+
+    def write(self, *events: ev.LogEvent) -> None:
+        """Append to the log. The events are stored together, by the attempt's next commit."""
+        frame, log = self.frame, self.log
+        with frame.attempt.journal.lock:
+            first = len(log)
+            lines = [
+                LogLine(log.name, seq, encode_line(seq, event))
+                for seq, event in enumerate(events, first)
+            ]
+            for event in events:
+                log.append(event)
+            frame.stage(lines)
+        for seq, event in enumerate(events, first):
+            frame.emit(event.type, {"seq": seq, **msgspec.structs.asdict(event)})
+            self.hooks.notify("on_event", seq, event)
+
+    async def add_input(self, given: ev.UserInput) -> None:
+        """Log an input with what the hooks made of it, so that no resume asks them again."""
+        answer = await self.hooks.rewrite_input(given.content)
+        rewritten = None if answer is None else as_content(answer)
+        if rewritten == given.content:
+            self.write(given)
+        else:
+            self.write(given, ev.UserInputReplaced(len(self.log), rewritten))
+
+    def note(self, name: str, attributes: Attributes) -> None:
+        """Add an event to the agent's span. The next commit stores it, so a kill won't lose it."""
+        span, journal = self.frame.span, self.frame.attempt.journal
+        with journal.lock:
+            span.event(name, attributes)
+            journal.spill(span)
+            journal.pending.opened.append((span.seq, span.record))
+
+    def abandon_draft(self, reason: str) -> None:
+        boundary = self.log.progress.boundary
+        self.note(genai.DRAFT_ABANDONED, {"void_from_seq": boundary, "reason": reason})
+        self.write(ev.OutputAbandoned(boundary, reason))
+
+
+async def evaluate(setting: Any) -> Any:
+    return await resolve(setting()) if callable(setting) else setting
+
+
+def step_path(step_id: str, key: str) -> str:
+    return identity.keyed_path(identity.escape(step_id), key)

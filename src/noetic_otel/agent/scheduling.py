@@ -1,0 +1,80 @@
+"""The order in which one turn's tool calls run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import anyio
+from anyio.abc import TaskStatus
+
+from noetic_otel.agent.calls import ToolStep
+from noetic_otel.agent.progress import Invocation
+from noetic_otel.agent.run import AgentRun
+from noetic_otel.errors import Halt
+
+_SHARED_AT_ONCE = 4
+
+
+async def run_calls(
+    run: AgentRun, number: int, calls: Sequence[Invocation], *, in_doubt: bool = False
+) -> None:
+    """Run the first call, with the shared calls that directly follow it if it is one too."""
+    if in_doubt:
+        return await _ask_about(run, number, calls)
+    steps = [ToolStep(run, number, calls[0])]
+    for call in calls[1:] if steps[0].shared else ():
+        if not (step := ToolStep(run, number, call)).shared:
+            break
+        steps.append(step)
+    if len(steps) > 1:
+        return await _overlap(run, steps)
+    await steps[0].prepare()
+    if not run.abort.aborted:
+        await steps[0].take()
+    return None
+
+
+async def _ask_about(run: AgentRun, number: int, calls: Sequence[Invocation]) -> None:
+    """File every question in one attempt, unanswered ones first, so that nothing runs past one."""
+    waiting = {request.path for request in run.frame.attempt.requests.unanswered()}
+    steps = sorted((ToolStep(run, number, c) for c in calls), key=lambda s: s.path not in waiting)
+    halt = None
+    for step in steps:
+        try:
+            await step.prepare()
+            await step.take()
+        except Halt as raised:
+            halt = raised
+    if halt:
+        raise halt
+
+
+async def _overlap(run: AgentRun, steps: Sequence[ToolStep]) -> None:
+    slots = anyio.Semaphore(_SHARED_AT_ONCE)
+    errors: list[BaseException] = []
+
+    async def take(step: ToolStep, task_status: TaskStatus[None]) -> None:
+        step.on_admitted = task_status.started
+        try:
+            await step.take()
+        except (Exception, Halt) as error:
+            # Raising here would cancel the calls beside it, which must be seen through.
+            errors.append(error)
+        finally:
+            slots.release()
+        step.admit()
+
+    async with anyio.create_task_group() as group:
+        try:
+            for step in steps:
+                await slots.acquire()
+                if not (errors or run.abort.aborted):
+                    await step.prepare()
+                if errors or run.abort.aborted:
+                    break
+                # This waits for the call's admission, so later calls wait behind a question.
+                await group.start(take, step)
+        except (Exception, Halt) as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]

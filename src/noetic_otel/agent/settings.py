@@ -1,0 +1,177 @@
+"""What an agent is made of, checked as early as it can be."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
+
+from noetic_otel.agent.checks import at_least, names, one_of, positive_seconds
+from noetic_otel.agent.compaction import Compaction, Microcompaction, Summaries
+from noetic_otel.agent.hooks import HookChain, Hooks
+from noetic_otel.agent.permissions import Policy, as_policies
+from noetic_otel.agent.tools import Tool
+from noetic_otel.errors import UsageError
+from noetic_otel.ledger import classes
+from noetic_otel.models.protocol import Model
+from noetic_otel.models.schema import OutputFormat
+from noetic_otel.runtime.policy import require_amount
+
+Shortener = Compaction | Microcompaction | Summaries
+
+
+@dataclass(frozen=True)
+class Profile:
+    """A mode in which the model is offered only some tools; all of them if none are named."""
+
+    name: str
+    visible_tool_names: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.visible_tool_names is not None:
+            visible = names("visible_tool_names", self.visible_tool_names)
+            object.__setattr__(self, "visible_tool_names", visible)
+
+
+class Options(TypedDict, total=False):
+    """What ``Agent`` and ``call_model`` both take. ``Settings`` has the defaults."""
+
+    instructions: str | Callable[[], Any] | None
+    tools: Sequence[Tool] | Callable[[], Any]
+    output: Any
+    max_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    stop_sequences: Sequence[str]
+    policies: Sequence[Policy | Callable[..., Any]]
+    hooks: Hooks | Sequence[Hooks]
+    profiles: Sequence[Profile]
+    mode: str | Callable[[], Any] | None
+    max_retries: int
+    idle_timeout: float
+    capture_history: bool
+
+
+@dataclass(kw_only=True)
+class Settings:
+    name: str
+    model: Model | Callable[[], Any]
+    instructions: str | Callable[[], Any] | None = None
+    tools: Sequence[Tool] | Callable[[], Any] = ()
+    output: Any = None
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    stop_sequences: Sequence[str] = ()
+    policies: Sequence[Policy | Callable[..., Any]] = ()
+    hooks: Hooks | Sequence[Hooks] = ()
+    profiles: Sequence[Profile] = ()
+    mode: str | Callable[[], Any] | None = None
+    max_retries: int = 2
+    idle_timeout: float = 120.0
+    capture_history: bool = False
+    max_turns: int = 10
+    compaction: Shortener | Sequence[Shortener] = ()
+    check_delivery: bool | Sequence[str] = False
+    single_turn: bool = False
+
+    format: OutputFormat | None = field(init=False, default=None)
+
+    def __post_init__(self) -> None:
+        at_least(1, max_turns=self.max_turns)
+        at_least(0, max_retries=self.max_retries)
+        positive_seconds(idle_timeout=self.idle_timeout)
+        if self.max_tokens is not None:
+            at_least(1, max_tokens=self.max_tokens)
+        for name in ("temperature", "top_p"):
+            if getattr(self, name) is not None:
+                require_amount(name, getattr(self, name))
+        if isinstance(self.stop_sequences, str):
+            self.stop_sequences = (self.stop_sequences,)
+        if not isinstance(self.check_delivery, bool):
+            self.check_delivery = names("check_delivery", self.check_delivery)
+        self.hook_sets = _listed("hooks", self.hooks, Hooks)
+        self.shorteners: tuple[Shortener, ...] = _listed("compaction", self.compaction, Shortener)
+        self.profiles = _listed("profiles", self.profiles, Profile)
+        self.policy_chain = as_policies(
+            [self.policies] if isinstance(self.policies, Policy) else self.policies
+        )
+        self.hook_chain = HookChain(self.hook_sets)
+        if self.output is not None:
+            self.format = OutputFormat(self.output)
+            classes.remember(self.output)
+        if not callable(self.model):
+            checked_model(self.model)
+        if isinstance(self.tools, Tool) or not callable(self.tools):
+            self.tools = _listed("tools", self.tools, Tool)
+            self.visible(self.tools, None if callable(self.mode) else self.mode)
+        if not callable(self.instructions):
+            checked_instructions(self.instructions)
+
+    def visible(self, tools: Any, mode: object, extra: Iterable[Tool] = ()) -> dict[str, Tool]:
+        """The tools that the model is offered in this mode, by name."""
+        pool: dict[str, Tool] = {}
+        for tool in _listed("tools", tools, Tool):
+            if pool.setdefault(tool.name, tool) is not tool:
+                raise UsageError(
+                    "DUPLICATE_TOOL_NAME",
+                    f"{self.name!r} has two tools named {tool.name!r}.",
+                    "Give one of them name=.",
+                )
+        profiles = {profile.name: profile.visible_tool_names for profile in self.profiles}
+        for profile, listed in profiles.items():
+            if unknown := [name for name in listed or () if name not in pool]:
+                raise UsageError(
+                    "UNKNOWN_TOOL_REFERENCE",
+                    f"The profile {profile!r} names the tool {unknown[0]!r}.",
+                    f"The tools are: {', '.join(pool) or '(none)'}.",
+                )
+        for tool in extra:
+            pool.setdefault(tool.name, tool)
+        if mode is None:
+            return pool
+        one_of("mode", mode, profiles)
+        shown = profiles[str(mode)]
+        return {name: tool for name, tool in pool.items() if shown is None or name in shown}
+
+
+def _listed(what: str, given: Any, kind: Any) -> tuple[Any, ...]:
+    items = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    for item in items:
+        if not isinstance(item, kind):
+            kinds = " or ".join(each.__name__ for each in getattr(kind, "__args__", [kind]))
+            raise UsageError(
+                "INVALID_STEP_OPTIONS",
+                f"{what} holds {getattr(item, '__name__', item)!r}, which is no {kinds}.",
+                "Decorate the function with @tool." if kind is Tool else f"Give a {kinds}.",
+            )
+    return items
+
+
+def checked_model(model: object) -> Model:
+    if not isinstance(model, Model):
+        raise UsageError(
+            "MISSING_MODEL",
+            f"The model is {model!r}.",
+            "Give a Model: OpenAIModel(name), AnthropicModel(name) or ScriptedModel([...]).",
+        )
+    return model
+
+
+def checked_instructions(instructions: object) -> str | None:
+    if not isinstance(instructions, str | None):
+        raise UsageError(
+            "INVALID_STEP_OPTIONS",
+            f"The instructions are a {type(instructions).__name__}.",
+            "Give a string, or a function that returns one.",
+        )
+    return instructions
+
+
+def refuse_unknown(what: str, options: Iterable[str]) -> None:
+    if unknown := sorted(set(options) - Options.__annotations__.keys()):
+        raise UsageError(
+            "INVALID_STEP_OPTIONS",
+            f"{unknown[0]!r} is not an option of {what}.",
+            f"See help({what}) for the options.",
+        )

@@ -1,0 +1,178 @@
+"""``call_model`` and ``invoke_tool``: the kernel's two halves, for workflows that own the loop."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Unpack
+
+import msgspec
+
+from noetic_otel.agent import conversation
+from noetic_otel.agent.agent import arguments_for, definition_for, inputs_of, one_input
+from noetic_otel.agent.calls import parse_input
+from noetic_otel.agent.chat import parse_output
+from noetic_otel.agent.events import UserInput
+from noetic_otel.agent.extension import AMBIENT_KEY
+from noetic_otel.agent.kernel import Kernel
+from noetic_otel.agent.permissions import Policy, as_policies, decide
+from noetic_otel.agent.results import ToolError
+from noetic_otel.agent.run import AgentRun
+from noetic_otel.agent.settings import Options, Settings, refuse_unknown
+from noetic_otel.agent.storage import open_own_log
+from noetic_otel.agent.tools import Tool
+from noetic_otel.conventions import genai
+from noetic_otel.errors import RunFailure, UsageError
+from noetic_otel.flow.loop import INBOX_MESSAGES
+from noetic_otel.models.messages import Message
+from noetic_otel.models.protocol import Model
+from noetic_otel.models.schema import to_json
+from noetic_otel.runtime.current import private_state
+from noetic_otel.runtime.definition import Call
+from noetic_otel.runtime.dispatch import dispatch
+from noetic_otel.runtime.frame import Frame, current_frame
+from noetic_otel.runtime.policy import Retry
+from noetic_otel.runtime.signature import arguments_of
+from noetic_otel.runtime.step import AsyncStep, publish
+
+
+def call_model(
+    id: str,
+    model: Model | Callable[[], Any],
+    *,
+    version: int | str | None = None,
+    retry: Retry | None = None,
+    timeout: float | None = None,
+    **options: Unpack[Options],
+) -> AsyncStep:
+    """A step that adds its input to the run's conversation, asks once, and runs the tools called.
+
+    It gives the reply's text. With an ``output`` type it gives the parsed reply, or ``None`` for a
+    reply that only calls tools. The other options are those of ``Agent``.
+    """
+    refuse_unknown("call_model", options)
+    settings = Settings(name=id, model=model, single_turn=True, **options)
+    definition = definition_for(settings, genai.CALL_MODEL, Any, version, retry, timeout)
+
+    async def run(input: Any = None) -> Any:
+        parent = current_frame(f"The call_model step {id!r}")
+        inputs, head = inputs_of(input), conversation.head(parent)
+        inbox = [
+            UserInput(text, "system") for text in private_state(parent).get(INBOX_MESSAGES, ())
+        ]
+
+        async def body(frame: Frame) -> Any:
+            earlier = await conversation.messages(frame, head)
+            log, generation = await open_own_log(frame)
+            turn = AgentRun(frame, settings, log, earlier=earlier, generation=generation)
+            fresh = [*inbox, *([] if _is_echo(inputs, earlier, inbox) else inputs)]
+            private_state(frame).pop(INBOX_MESSAGES, None)
+            done = await Kernel(turn).drive(fresh, continues=head)
+            conversation.advance(frame, log.name, turn.view())
+            if settings.format is None:
+                return done.text
+            if not done.turns or done.turns[-1].calls:
+                return None
+            return parse_output(settings.format, done.text, id)
+
+        # The reply depends on what was said before, so that is part of what identifies the call.
+        arguments = arguments_for([*inbox, *inputs], after=conversation.identity(parent, head))
+        return await dispatch(parent, Call(definition, arguments), body)
+
+    return publish(run, definition)
+
+
+def _is_echo(
+    inputs: Sequence[UserInput], earlier: Sequence[Message], inbox: Sequence[UserInput]
+) -> bool:
+    """A loop feeds a step its own output. Beside results or a message, that is no new input."""
+    if not earlier or not (inbox or earlier[-1].role == "tool"):
+        return False
+    said = next((each.content for each in reversed(earlier) if each.role == "assistant"), None)
+    return [given.content for given in inputs] == [said]
+
+
+def invoke_tool(
+    id: str,
+    tool: Tool,
+    *,
+    args: Mapping[str, Any] | None = None,
+    policies: Sequence[Policy | Callable[..., Any]] = (),
+) -> AsyncStep:
+    """A step that runs one tool on its input, a mapping whose keys ``args`` override.
+
+    The call is validated and decided as a model's is. It gives the handler's value, or raises.
+    """
+    if not isinstance(tool, Tool):
+        raise UsageError(
+            "INVALID_STEP_OPTIONS", f"{tool!r} is no tool.", "Decorate the function with @tool."
+        )
+    own_policies, fixed = as_policies(policies), dict(args or {})
+    handler = tool.definition.signature
+    assert handler is not None
+    signature = one_input(handler.returns, handler.source)
+    definition = dataclasses.replace(tool.definition, id=id, signature=signature, asks=True)
+    # A refused call does no work, so it must not leave a marker that a resume would ask about.
+    refused = dataclasses.replace(definition, idempotent=True, retry=None)
+
+    async def run(input: Any = None) -> Any:
+        parent = current_frame(f"The invoke_tool step {id!r}")
+        merged = _merged(input, fixed)
+        call = Call(definition, arguments_of({"input": merged}), subject=tool.name)
+        call.attributes = tool.attributes()
+        error: Exception | None = None
+        try:
+            arguments = parse_input(tool, tool.name, merged)
+        except ToolError as invalid:
+            error, call.attributes[genai.TOOL_ERROR_KIND] = invalid, invalid.kind
+        else:
+            extensions = parent.ambient.get(AMBIENT_KEY, ())
+            ruling = await decide(
+                tool.name,
+                merged,
+                needs_approval=tool.wants_approval(arguments),
+                policies=[*own_policies, *(p for each in extensions for p in each.policies)],
+                hooks=(),
+            )
+            call.needs_approval = ruling.answer == "ask"
+            if ruling.answer == "deny":
+                message = f"It was denied by {ruling.by}: {ruling.reason}"
+                details = {"by": ruling.by, "reason": ruling.reason}
+                error = RunFailure("approval_denied", message, step_id=id, **details)
+            if not call.needs_approval:
+                call.attributes[genai.TOOL_DECISION] = "denied" if error else "approved"
+                call.attributes[genai.TOOL_DECIDED_BY] = ruling.by
+
+        async def body(frame: Frame) -> Any:
+            if error is not None:
+                raise error
+            return await tool.run_as_step(frame, arguments)
+
+        if error is not None and not _has_run_before(parent, call):
+            call.step, call.arguments = refused, arguments_of({"refused": merged})
+        return await dispatch(parent, call, body)
+
+    return publish(run, definition)
+
+
+def _has_run_before(parent: Frame, call: Call) -> bool:
+    """Such a call is replayed, or asked about, whatever the policies and the schema now say."""
+    digest = parent.attempt.digest(call.arguments.json)
+    with parent.attempt.journal.lock:
+        rows = parent.node.unclaimed.get(call.step.id, {}).get(digest, {})
+        return any(node.start and node.start.runs for node in rows.values())
+
+
+def _merged(input: Any, fixed: Mapping[str, Any]) -> Any:
+    """The input as a JSON object under the fixed arguments, or ``None`` if it is no object."""
+    try:
+        plain = msgspec.json.decode(to_json(input))
+        if isinstance(plain, str) and plain.lstrip().startswith("{"):
+            plain = msgspec.json.decode(plain)
+    except (TypeError, ValueError):
+        plain = False
+    if not isinstance(plain, dict):
+        if plain is not None and not fixed:
+            return None
+        plain = {}
+    return plain | msgspec.json.decode(to_json(fixed))
