@@ -96,6 +96,13 @@ def test_damage_is_refused_in_a_folder_and_when_looking_for_another_run(saved, t
         read(tmp_path, run_id="another")
 
 
+def test_a_folder_with_nothing_readable_says_why(saved, tmp_path):
+    saved(FIRST[:90], "new")
+    saved(b'{"level": "info"}', "other")
+    with pytest.raises(UsageError, match=r"NO_SPANS.*cut off.*'level'"):
+        read(tmp_path)
+
+
 def test_a_missing_file_and_a_missing_extra(saved, tmp_path, monkeypatch):
     with pytest.raises(UsageError, match="NO_SUCH_SOURCE"):
         read(tmp_path / "absent")

@@ -47,13 +47,20 @@ def read_spans(
     locations = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
     urls = [it for it in locations if isinstance(it, str) and _URL.match(it)]
     paths = [it for it in dict.fromkeys(locations) if it not in urls]
-    warn = _once(on_warning or _log)
+    warnings: dict[SourceWarning, None] = {}
+
+    def warn(warning: SourceWarning) -> None:
+        if warning not in warnings:
+            warnings[warning] = None
+            (on_warning or _log)(warning)
+
     files = _Files([file for path in paths for file in find_files(path)], warn, on_progress)
     misses: list[UsageError] = []
     found = False
 
     def from_servers() -> Iterator[Span]:
-        for url in urls:
+        for url in dict.fromkeys(urls):
+            # The HTTP client is slow to load, and files have no need of it.
             from noetic_otel.sources.servers import NoMatch, read_server
 
             try:
@@ -86,9 +93,10 @@ def read_spans(
     for miss in misses:
         warn(SourceWarning(miss.code, miss.message, False))
     if paths and not (found or files.hold_spans):
+        nothing = printable(f"There are no spans in {', '.join(map(str, paths))}.")
         raise UsageError(
             "NO_SPANS",
-            printable(f"There are no spans in {', '.join(map(str, paths))}."),
+            " ".join([nothing, *map(str, list(warnings)[:3])]),
             f"Check that traces, not only logs or metrics, were written there, as {FORMATS}.",
         )
 
@@ -115,17 +123,6 @@ class _Files:
             for offset, spans in file.records(needles, self._warn, advance):
                 self.hold_spans = self.hold_spans or spans != []
                 yield (number, offset), spans
-
-
-def _once(warn: Warn) -> Warn:
-    given: set[SourceWarning] = set()
-
-    def warn_once(warning: SourceWarning) -> None:
-        if warning not in given:
-            given.add(warning)
-            warn(warning)
-
-    return warn_once
 
 
 def _log(warning: SourceWarning) -> None:
