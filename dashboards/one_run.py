@@ -30,7 +30,7 @@ def build() -> dict[str, Any]:
                     attrs.EXPOSURE_STEPS,
                 ),
                 "Each outcome, with the ledger's totals so far. An attempt that is missing here"
-                " is live, or was killed and its store has not been opened since.",
+                " is live, or was killed and no runtime has opened its store since.",
                 "Exposure above 0 is finished work that a resume would run again.",
                 width=14,
             ),

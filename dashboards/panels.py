@@ -87,6 +87,8 @@ def ranking(
         .orientation(common.VizOrientation.HORIZONTAL)
         .display_mode(common.BarGaugeDisplayMode.BASIC)
         .color_scheme(grafana.FieldColor().mode(model.FieldColorModeId.FIXED).fixed_color("blue"))
+        # Grafana leaves a lone bar unnamed unless it has a display name.
+        .display_name(" ".join(f"${{__field.labels.{promql.label(each)}}}" for each in by))
         .min(0)
         .unit(unit)
         .no_value("None")

@@ -23,7 +23,7 @@ def build() -> dict[str, Any]:
         "Latest attempts",
         spans(WORKFLOW, f"span.{attrs.SPAN_SEQ} <= 1", attrs.WORKFLOW, attrs.OUTCOME),
         "Each attempt's start, and its end once it has one. A start alone is live, or was killed"
-        " and its store has not been opened since.",
+        " and no runtime has opened its store since.",
         "Click a run id to open the run.",
     )
     troubled = span_table(
@@ -99,7 +99,7 @@ def build() -> dict[str, Any]:
                 f"clamp_min({started.total()} - ({ended.total()} or vector(0)), 0)",
                 "Starts less ends in the range: live attempts, and killed ones that no process"
                 " has recovered yet.",
-                "If nothing should be running, `noetic-otel runs` recovers the dead ones.",
+                "If nothing should be running, find the dead in `noetic-otel runs` and resume.",
                 recent,
             ),
             outcome("completed", "Attempts that returned a result.", "Nothing.", recent, None),

@@ -9,7 +9,7 @@ stack: $(BASE) $(STACK_SERVERS) $(STACK)/jaeger-ui
 	$(BIN)/python -m scripts.stack
 
 test-stack: $(DEV) $(STACK_SERVERS) $(STACK_CHECKERS)
-	$(BIN)/pytest -q -m stack tests/stack
+	$(BIN)/pytest -q -m stack
 
 dashboards: $(DEV)
 	$(BIN)/python -m dashboards

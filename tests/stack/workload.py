@@ -1,0 +1,98 @@
+"""The known workload: real runs, killed and resumed, and spans from another framework."""
+
+import os
+import signal
+import sqlite3
+import subprocess
+import sys
+import time
+from contextlib import closing
+
+from noetic_otel.conventions import attrs, context, metrics
+from noetic_otel.store import open_store
+from noetic_otel.store.records import Decision
+from scripts.stack import ROOT
+from tests.stack.senders import chat, make_spans, send, send_gauges, tool
+
+SERVICE = "jobs"
+KILLED = ("clean", "refused", "evicting", "damaged", "redeployed", "uncertain")
+RUNS = (*KILLED, "approved", "endless", "flooded", "unwritable")
+
+
+def environment(stack, store, **more):
+    return os.environ | {
+        "NOETIC_STORE": str(store),
+        "OTEL_EXPORTER_OTLP_ENDPOINT": stack.url("OTLP_HTTP"),
+        "OTEL_SERVICE_NAME": SERVICE,
+        **more,
+    }
+
+
+def run_jobs(stack, store):
+    def attempt(job, status=0, **more):
+        done = subprocess.run(
+            [sys.executable, "-m", "tests.stack.jobs", job],
+            cwd=ROOT,
+            env=environment(stack, store, **more),
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == status, done.stderr
+
+    def answer(kind):
+        with closing(open_store(store)) as opened:
+            [request] = opened.pending()
+            opened.decide(request.id, Decision(kind, "tester", time.time()))
+
+    def alter(statement):
+        with closing(sqlite3.connect(store)) as database, database:
+            database.execute(statement)
+
+    for job in KILLED:
+        attempt(job, -signal.SIGKILL)
+        if job == "damaged":
+            alter(
+                "UPDATE noetic_entries SET data = x'00' WHERE path = CAST('/damaged#0/polish#0' AS BLOB)"
+            )
+        attempt(job, DEPLOY="2")
+    answer("rerun")
+    attempt("uncertain")
+    attempt("approved")
+    answer("approved")
+    attempt("approved")
+    attempt("endless")
+    attempt("flooded")
+    alter(
+        "CREATE TRIGGER full BEFORE INSERT ON noetic_entries"
+        " WHEN CAST(NEW.path AS TEXT) LIKE '%polish%' BEGIN SELECT RAISE(ABORT, 'full'); END"
+    )
+    attempt("unwritable")
+    alter("DROP TRIGGER full")
+
+
+def send_foreign_calls(stack):
+    calls = [
+        chat("large", 1000, 50),
+        chat("large", more={attrs.ERROR_TYPE: "RateLimitError"}),
+        tool("search"),
+        tool("search", {attrs.ERROR_TYPE: "TimeoutError"}),
+    ]
+    send(stack, make_spans("another-framework", *calls))
+
+
+def send_reanchors(stack):
+    """With the attributes that context layers set."""
+
+    def view(reason, **more):
+        epoch = {context.REANCHOR_REASON: reason, context.ANCHOR_TOKENS: 800}
+        return chat("large", 1000, 50, {attrs.CACHE_READ_TOKENS: 750} | epoch | more)
+
+    calls = [view("cold-start"), view("delta-pressure", **{context.REANCHOR_LAYER: "scratchpad"})]
+    send(stack, make_spans("layered", *calls))
+
+
+def send_worker_gauges(stack):
+    """Two workers of one store, and one of another."""
+    levels = dict(zip(metrics.STORE_GAUGES, (5, 2, 1, 4000, 7), strict=True))
+    for worker, store in (("a", "first"), ("b", "first"), ("c", "second")):
+        send_gauges(stack, SERVICE, worker, store, levels)
