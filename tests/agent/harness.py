@@ -42,8 +42,11 @@ class Harness:
             request.id, Decision(answer, "operator", time.time(), reason, value)
         )
 
+    def logs(self, run_id="r"):
+        return list(read_logs(self.store, run_id).values())
+
     def log(self, run_id="r"):
-        return list(read_logs(self.store, run_id).values())[-1]
+        return self.logs(run_id)[-1]
 
     def events(self, *types):
         return [event for event in self.log() if event.type in types]
