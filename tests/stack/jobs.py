@@ -21,6 +21,8 @@ from noetic_otel import (
     step,
     until,
 )
+from noetic_otel.agent import Agent, tool
+from noetic_otel.models import Price, Reply, ScriptedModel
 from noetic_otel.store import open_store
 
 inbox = channel("inbox", mode="queue", capacity=1, external=True)
@@ -150,6 +152,29 @@ def approved() -> None:
 @step
 def uncertain() -> None:
     charge()
+
+
+@tool(idempotent=True)
+def look_up(order: int) -> str:
+    """Find an order."""
+    if order == 0:
+        raise KeyError(order)
+    die_once()
+    return "found"
+
+
+@tool(needs_approval=True)
+def refund(order: int) -> str:
+    """Refund an order."""
+    return "refunded"
+
+
+@step
+async def support() -> None:
+    calls = [("look_up", {"order": 0}), ("look_up", {"order": 7}), ("refund", {"order": 7})]
+    script = [*(Reply(calls=[call]) for call in calls), "Refunded."]
+    model = ScriptedModel(script, price=Price(input=1000, output=2000))
+    await Agent("clerk", model, tools=[look_up, refund])("Refund order 7.")
 
 
 @step

@@ -97,6 +97,15 @@ def test_counts_add_up_across_a_collector_restart(stack):
     expect(stack, "restart", "Calls", {(): 8})
 
 
+def test_tempo_being_down_holds_up_nothing_and_loses_nothing(stack, tempo_stand_in):
+    tempo_stand_in.stop("jaeger")
+    spans = make_spans("outage", chat("m", 1, 1))
+    send(stack, spans)
+    eventually(lambda: ids_in_jaeger(stack, spans), ids(spans))
+    tempo_stand_in.start_jaeger()
+    eventually(lambda: ids_in_jaeger(tempo_stand_in, spans), ids(spans))
+
+
 def test_accepted_spans_outlive_a_kill_while_jaeger_is_down(tmp_path):
     before, after = (make_spans("queued", *[chat("m", 1, 1)] * 50) for _ in range(2))
     with Stack(tmp_path, free_ports()) as stack:

@@ -14,6 +14,7 @@ from dashboards.promql import LOST_WORK
 from noetic_otel.conventions import attrs
 from noetic_otel.sources import read_spans
 from scripts.stack import ROOT, Stack, free_ports
+from tests.sources.fake_servers import serving, tempo
 from tests.stack import workload
 from tests.stack.queries import (
     BOARDS,
@@ -125,6 +126,14 @@ def test_jaeger_and_the_archive_rebuild_what_the_store_holds(stack, store, audit
         assert report("ledger", run, "--from", source) == ledger
 
 
+@pytest.mark.parametrize("v2", [True, False])
+def test_tempos_reply_formats_rebuild_the_same(stack, store, audits, v2):
+    with serving(tempo(list(read_spans([str(stack.archive)])), v2=v2)) as url:
+        for run, audit in audits.items():
+            assert report("audit", run, "--from", url) == audit
+            assert report("ledger", run, "--from", url) == report("ledger", run, "--store", store)
+
+
 def test_tempos_exporter_sends_every_span(tempo_stand_in, store, audits):
     source = tempo_stand_in.url("JAEGER_HTTP")
     eventually(lambda: {run: report("audit", run, "--from", source) for run in audits}, audits)
@@ -168,7 +177,7 @@ def test_the_counts_equal_the_audits(stack, store, audits, run):
     saved = {name: figure or 0 for name, figure in audit["saved"].items()}
     assert count("replay", "Time saved") == pytest.approx(saved["seconds"], abs=1e-5)
     assert count("replay", "Tokens saved") == saved["input_tokens"] + saved["output_tokens"]
-    assert count("replay", "Cost saved") == saved["cost_usd"]
+    assert count("replay", "Cost saved") == pytest.approx(saved["cost_usd"])
 
     assert count("retention", "Evicted") == stats["evicted"]
     assert count("retention", "Oversize") == stats["dropped_oversize"]
@@ -182,7 +191,8 @@ def test_usage_equals_the_audits(stack, audits):
         return sum(audit["spent"][figure] or 0 for audit in audits.values())
 
     assert number(stack, "models", "Tokens") == spent("input_tokens") + spent("output_tokens")
-    assert number(stack, "models", "Cost") == spent("cost_usd") > 0
+    assert number(stack, "models", "Cost") == pytest.approx(spent("cost_usd"))
+    assert spent("cost_usd") > 0
 
 
 def test_the_other_panels_show_what_the_workload_did(stack, store):
@@ -194,6 +204,7 @@ def test_the_other_panels_show_what_the_workload_did(stack, store):
     }
     assert shown(stack, "runs", "Pauses by step") == {
         ("approved", "publish", "approval"): 1,
+        ("support", "refund", "approval"): 1,
         ("uncertain", "charge", "uncertain"): 1,
     }
     assert number(stack, "retention", "Exposed evictions", workflow="evicting") >= 3
@@ -203,7 +214,12 @@ def test_the_other_panels_show_what_the_workload_did(stack, store):
         LOST_WORK.split("|")
     )
     assert shown(stack, "models", "Model errors") == {("RateLimitError", "large"): 1}
-    assert shown(stack, "models", "Tool errors") == {("TimeoutError", "search"): 1}
+    assert shown(stack, "models", "Tool calls") == {("look_up",): 3, ("refund",): 1, ("search",): 2}
+    assert shown(stack, "models", "Tool errors") == {
+        ("KeyError", "look_up"): 1,
+        ("interrupted", "look_up"): 1,
+        ("TimeoutError", "search"): 1,
+    }
     assert shown(stack, "models", "Cache hit rate", service="layered") == {("large",): 0.75}
     assert shown(stack, "models", "Layers that cause re-anchors") == {("scratchpad",): 1}
 

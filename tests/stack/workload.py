@@ -5,17 +5,15 @@ import signal
 import sqlite3
 import subprocess
 import sys
-import time
 from contextlib import closing
 
+from noetic_otel import Runtime
 from noetic_otel.conventions import attrs, context, metrics
-from noetic_otel.store import open_store
-from noetic_otel.store.records import Decision
 from scripts.stack import ROOT
 from tests.stack.senders import chat, make_spans, send, send_gauges, tool
 
 SERVICE = "jobs"
-KILLED = ("clean", "refused", "evicting", "damaged", "redeployed", "uncertain")
+KILLED = ("clean", "refused", "evicting", "damaged", "redeployed", "uncertain", "support")
 RUNS = (*KILLED, "approved", "endless", "flooded", "unwritable")
 
 
@@ -39,10 +37,11 @@ def run_jobs(stack, store):
         )
         assert done.returncode == status, done.stderr
 
-    def answer(kind):
-        with closing(open_store(store)) as opened:
-            [request] = opened.pending()
-            opened.decide(request.id, Decision(kind, "tester", time.time()))
+    def answer(run, verb, **options):
+        with Runtime(store) as runtime:
+            [request] = runtime.pending(run)
+            verb(runtime, request.id, **options)
+        attempt(run)
 
     def alter(statement):
         with closing(sqlite3.connect(store)) as database, database:
@@ -52,14 +51,14 @@ def run_jobs(stack, store):
         attempt(job, -signal.SIGKILL)
         if job == "damaged":
             alter(
-                "UPDATE noetic_entries SET data = x'00' WHERE path = CAST('/damaged#0/polish#0' AS BLOB)"
+                "UPDATE noetic_entries SET data = x'00'"
+                " WHERE path = CAST('/damaged#0/polish#0' AS BLOB)"
             )
         attempt(job, DEPLOY="2")
-    answer("rerun")
-    attempt("uncertain")
+    answer("uncertain", Runtime.resolve, rerun=True)
+    answer("support", Runtime.approve)
     attempt("approved")
-    answer("approved")
-    attempt("approved")
+    answer("approved", Runtime.approve)
     attempt("endless")
     attempt("flooded")
     alter(
