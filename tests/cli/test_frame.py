@@ -111,3 +111,14 @@ def test_figures():
     assert [words.money(usd) for usd in (0.02, 1234.5, 0.000123, 0)] == [
         "$0.02", "$1,234.50", "$0.000123", "$0.00",
     ]  # fmt: skip
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_disk_under_the_output(tmp_path):
+    trace = write_trace(tmp_path / "t", [span(1)])
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(
+            [*PROGRAM, "show", "--from", trace], stdout=full, stderr=subprocess.PIPE
+        )
+    assert done.returncode == 2
+    assert done.stderr.startswith(b"error: The output cannot be written")

@@ -1,16 +1,23 @@
 """Real runs, really killed, read back through the command."""
 
+import asyncio
 import random
+import sqlite3
 import threading
+import time
+from contextlib import closing
 
+import anyio
 import pytest
 from msgspec.structs import replace
 from opentelemetry import trace
 
-from noetic_otel import Retry, RunPaused, channel, current_run, loop, parallel, step, until
+from noetic_otel import Retry, RunPaused, channel, current_run, loop, parallel, spawn, step, until
 from noetic_otel.conventions import attrs
 from noetic_otel.conventions.span import MAX_ITEMS
 from noetic_otel.sources import read_spans
+from noetic_otel.store import open_store
+from noetic_otel.store.records import Run
 from tests.support.command import command
 from tests.support.otlp import Receiver
 from tests.support.traces import attempt, chat, die, span, spend, stored_spans, write_trace
@@ -160,8 +167,6 @@ def test_a_trace_for_each_attempt_is_one_run(store, as_file):
 
 
 def test_nested_spawns_sum_once_and_a_replay_saves(store):
-    from noetic_otel import spawn
-
     @step
     async def inner(_: None) -> None:
         await spawn("second", work)(2)
@@ -246,13 +251,16 @@ def test_waits_and_warnings_are_drawn(store):
 
     @step
     async def main() -> None:
+        waiting = asyncio.ensure_future(jobs.recv(timeout=0))
+        await anyio.wait_all_tasks_blocked()
         await jobs.send(1)
-        await jobs.recv()
+        await waiting
         pay()
 
     with pytest.raises(RunPaused) as paused:
         attempt(store, main)
     assert f"waits for approval (request {paused.value.request_ids[0]})" in command("show").out
+    assert "1 unbounded_wait" in command("show").out
     assert command("audit", "--json").json["attempts"][0]["executed"] == 1
 
 
@@ -304,3 +312,34 @@ def test_export_round_trips_and_spares_the_store(three_attempts, store, tmp_path
         result = command("export", "--endpoint", receiver.url)
     assert result.status == 2
     assert "refused 3 of" in result.err
+
+
+def test_many_attempts_stay_readable(store):
+    for _ in range(30):
+        attempt(store, work, 1)
+    assert "attempts 4 to 27  24 completed" in command("show").out
+    assert "attempt 15 " in command("show", "--attempt", 15).out
+    assert "20 more" in command("audit").out
+
+
+def test_a_run_that_has_not_started(store):
+    with closing(open_store(store)) as opened:
+        opened.create_run(Run("job", "main", "", created_at=time.time(), updated_at=time.time()))
+    (row,) = command("runs", "--json").json
+    assert (row["name"], row["status"], row["attempts"], row["spans"]) == ("main", "queued", 0, 0)
+    assert "no attempt yet" in command("show").out
+    assert "has not started" in command("audit").out
+    assert command("diff", "job", "job").status == command("ledger").status == 0
+    assert (command("check").status, command("check", "--completed").status) == (0, 1)
+
+
+def test_unreadable_spans_in_a_store_are_gaps(three_attempts, store):
+    with closing(sqlite3.connect(store)) as database, database:
+        last = sum(span.attributes[attrs.ATTEMPT] == 3 for span in three_attempts)
+        database.execute(
+            "UPDATE noetic_spans SET crc = crc + 1"
+            " WHERE id IN (SELECT id FROM noetic_spans ORDER BY id DESC LIMIT ?)",
+            [last],
+        )
+    assert command("runs", "--json").json[0]["complete"] is False
+    assert "after attempt 2 of 3" in command("audit").out

@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+import sqlite3
 
 import pytest
 from msgspec.structs import replace
 
-from noetic_otel import current_run, parallel, step
+from noetic_otel import Retry, RunPaused, Runtime, current_run, parallel, schedule, step
 from noetic_otel.conventions import attrs
 from noetic_otel.rebuild import (
     advise,
@@ -230,3 +231,75 @@ def test_a_failure_that_is_retried_by_resuming_is_no_finding(store):
         ("completed", 0, 1),
     ]
     assert found(audit) == []
+
+
+def test_the_repeats_of_a_retry_are_no_finding(store):
+    failures = [ValueError()]
+
+    @step(retry=Retry(max_attempts=2, initial_delay=0))
+    def flaky() -> None:
+        f(1)
+        die()
+        if failures:
+            raise failures.pop()
+
+    assert found(resumed(store, main_of(lambda: flaky()))) == []
+
+
+def test_a_schedules_settled_ticks_are_neither_exposed_nor_findings(store):
+    ticks = []
+
+    @step
+    def tick(_: None) -> None:
+        ticks.append(f(1))
+        if len(ticks) == 4:
+            die()
+
+    @step
+    async def main() -> None:
+        await schedule("poll", tick, interval=0)(None)
+
+    for _ in range(2):
+        attempt(store, main, kill=True, max_entries=1)
+    run = rebuild_run(stored_spans(store))
+    assert (exposure(run).steps, found(audit_run(run))) == ((), [])
+    assert advise([run]).max_entries == 1
+
+
+def test_a_corrupt_row(store):
+    main = main_of(lambda: [f(1), f(2)])
+    attempt(store, main, kill=True)
+    stored_spans(store)
+    with contextlib.closing(sqlite3.connect(store)) as database, database:
+        database.execute("UPDATE noetic_entries SET crc = crc + 1 WHERE path = ?", [b"/main#0/f#0"])
+    attempt(store, main)
+    audit = audit_run(rebuild_run(stored_spans(store)))
+    assert found(audit) == [("rerun", "corrupt", "/main#0/f#0")]
+
+
+def test_an_uncertain_effect_that_a_person_reruns_is_no_finding(store):
+    pay = step(id="pay", idempotent=False)(lambda: die())
+    main = main_of(lambda: pay())
+    attempt(store, main, kill=True)
+    with pytest.raises(RunPaused) as paused:
+        attempt(store, main)
+    with Runtime(store=store) as runtime:
+        runtime.resolve(paused.value.request_ids[0], rerun=True)
+    attempt(store, main)
+    audit = audit_run(rebuild_run(stored_spans(store)))
+    assert found(audit) == []
+    assert ("/main#0/pay#0", "resolved") in {(it.path, it.cause) for it in audit.restarts}
+
+
+def test_a_retry_can_orphan_a_side_effect_within_one_attempt(store):
+    pay, failures = step(id="pay", idempotent=False)(lambda: 1), [ValueError()]
+
+    @step(retry=Retry(max_attempts=2, initial_delay=0))
+    def main() -> None:
+        if failures:
+            pay()
+            raise failures.pop()
+
+    attempt(store, main)
+    audit = audit_run(rebuild_run(stored_spans(store)))
+    assert found(audit) == [("orphaned_effect", "never_claimed", "/main#0/pay#0")]

@@ -110,7 +110,9 @@ def test_exposure_is_what_a_resume_runs_again(seed, tmp_path):
 
     assert exposure(resumed, At(attempt=1)) == predicted
     assert rebuild_ledger(resumed, At(attempt=1)) == rebuild_ledger(killed)
-    assert diff_runs(unbroken, resumed).first_divergence is None
+    compared = diff_runs(unbroken, resumed)
+    assert compared.first_divergence is None
+    assert all(it.a.cost.input_tokens == it.b.cost.input_tokens for it in compared.steps)
 
 
 @pytest.mark.parametrize("seed", range(100, 112))

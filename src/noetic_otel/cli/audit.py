@@ -63,6 +63,10 @@ def print_audit(run: Run, report: Audit, *, everything: bool = False) -> None:
             ]
             for attempt in report.attempts
         ]
+        if len(rows) > 4 * _LISTED and not everything:
+            rows[_LISTED:-_LISTED] = [
+                ["…", (f"{len(rows) - 2 * _LISTED:,} more", "dim"), "", "", ""]
+            ]
         terminal.say_table(["ATTEMPT", "OUTCOME", ">RAN", ">REPLAYED", ">TIME"], rows)
         terminal.say()
     groups: defaultdict[tuple[str, str], list[Finding]] = defaultdict(list)
@@ -71,7 +75,7 @@ def print_audit(run: Run, report: Audit, *, everything: bool = False) -> None:
     lines = [line for group in groups.values() for line in _group(group, everything)]
     lines += _restarts(report)
     lines += [*words.spending_lines(report, run.unpriced_calls), (), *words.gap_lines(report.gaps)]
-    terminal.say_lines([*lines, _verdict(report)])
+    terminal.say_lines([*lines, _verdict(run, report)])
 
 
 def _group(findings: list[Finding], everything: bool) -> Iterator[Line]:
@@ -109,13 +113,12 @@ def _paragraph(label: str, text: str) -> Iterator[Line]:
 def _restarts(report: Audit) -> Iterator[Line]:
     if report.restarts:
         causes = Counter(restart.cause for restart in report.restarts)
-        tally = ", ".join(f"{number:,} {cause}" for cause, number in causes.most_common())
         steps = words.many(len(report.restarts), "step")
-        yield [f"{steps} had to start over, which is no finding: {tally}."]
+        yield [f"{steps} had to start over, which is no finding: {words.tally(causes)}."]
         yield ()
 
 
-def _verdict(report: Audit) -> Line:
+def _verdict(run: Run, report: Audit) -> Line:
     found = words.many(len(report.findings), "finding")
     if report.verdict == "clean":
         return ("clean", "bold green"), (
@@ -123,9 +126,9 @@ def _verdict(report: Audit) -> Line:
         )
     if report.verdict == "findings":
         return (found, "bold red"), f" through attempt {report.through_attempt}."
-    if report.status == "queued" and not report.attempts:
+    if not run.nodes and not run.gaps:
         reason = "the run has not started."
-    elif not report.attempts:
+    elif not report.attempts and run.nodes:
         reason = "the trace has no noetic-otel attempts, so it cannot show what ran twice."
     else:
         reason = f"{found} in what is here, but the trace is not whole."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -96,16 +97,25 @@ def _print(found: Diff, everything: bool) -> None:
             ("no divergence", "bold green"), f" in {words.many(len(found.steps), 'step')}."
         )
 
-    if changed := [step for step in found.steps if step.changes]:
-        tally = Counter(change for step in changed for change in step.changes)
-        counts = ", ".join(f"{number:,} {_word(change)}" for change, number in tally.most_common())
-        terminal.say_lines([(), [f"{len(changed):,} of {len(found.steps):,} differ: {counts}."]])
+    if changed := list(_changed(found)):
+        counts = words.tally(Counter(_word(change) for step in changed for change in step.changes))
+        terminal.say_lines([(), [f"Differences: {counts}."]])
         listed = changed if everything else changed[:_LISTED]
         rows = [[_path(step), ", ".join(_change(step, c) for c in step.changes)] for step in listed]
         terminal.say_table(["STEP", "DIFFERS IN"], rows)
         if len(listed) < len(changed):
             terminal.say((f"… {len(changed) - len(listed):,} more; --all lists them.", "dim"))
     _print_costs(found)
+
+
+def _changed(found: Diff) -> Iterator[StepDiff]:
+    """A step that only one side has stands for all that is under it."""
+    alone_at = None
+    for step in found.steps:
+        if alone_at is None or step.depth <= alone_at:
+            alone_at = None if step.a and step.b else step.depth
+            if step.changes:
+                yield step
 
 
 def _word(change: str) -> str:

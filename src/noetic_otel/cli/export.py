@@ -82,8 +82,8 @@ def _print(spans: Iterable[Span]) -> None:
     try:
         write_spans(spans, sys.stdout.buffer)
         sys.stdout.buffer.flush()
-    except BrokenPipeError:
-        terminal.stop_on_broken_pipe()
+    except OSError as error:
+        terminal.stop_printing(error)
 
 
 def _write(spans: Iterable[Span], path: Path) -> int:

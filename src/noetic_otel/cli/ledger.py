@@ -149,7 +149,7 @@ def _print_exposure(exposed: Exposure, everything: bool) -> None:
     terminal.say(
         ("exposure: ", "bold red"),
         f"a resume would repeat {words.many(len(exposed.steps), 'finished step')}",
-        f" ({', '.join(f'{number:,} {cause}' for cause, number in causes.most_common())}):",
+        f" ({words.tally(causes)}):",
         f" {words.cost(exposed.cost)}.",
     )
     listed = exposed.steps if everything else exposed.steps[:10]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from noetic_otel.cli import words
@@ -20,6 +20,8 @@ _FOLD_FROM = 4
 """Like siblings fold from this many; one fewer if they have children."""
 _LINES = 200
 _DEEPEST = 24
+_KINDS_OF_TROUBLE = 32
+_ATTEMPTS_AT_EACH_END = 3
 _LEVELS = ((40, _DEEPEST), (12, _DEEPEST), (6, 8), (4, 5), (3, 3))
 """Rows under one parent, and depth: the first that fits in ``_LINES`` is used."""
 _MARKS = {
@@ -57,9 +59,13 @@ class Outline:
             tops[node.attempt].append(node)
         lines: list[Line] = []
         before = None
+        middle = self._run.attempts[_ATTEMPTS_AT_EACH_END:-_ATTEMPTS_AT_EACH_END]
+        brief = set(middle) if self._fold and only is None and len(middle) > 2 else set()
         for attempt in self._run.attempts:
             own = tops.pop(attempt.number, [])
-            if only in (None, attempt.number):
+            if attempt in brief:
+                lines += [(), self._skipped(middle)] if attempt is middle[0] else []
+            elif only in (None, attempt.number):
                 lines += [(), self._heading(attempt, before, own)]
                 below = (self._run.children(node) if node.seq == 0 else [node] for node in own)
                 lines += self._fitted([node for nodes in below for node in nodes])
@@ -102,7 +108,7 @@ class Outline:
             at, own = node.index, self._remarks[node.index]
             odd = {remark.label for remark in own if remark.style != DIM}
             notable[at] += bool(odd)
-            odd |= trouble.pop(at, set())
+            odd = set(sorted(odd.union(trouble.pop(at, ())))[:_KINDS_OF_TROUBLE])
             shape = (node.span.name, node.outcome, frozenset(odd), node.rerun_cause)
             shapes[at] = known.setdefault(shape, len(known))
             if node.parent >= 0 and odd:
@@ -223,6 +229,14 @@ class Outline:
             if like[0].detail and len({remark.detail for remark in like}) == 1:
                 wording += f" ({like[0].detail})"
             yield f"  {wording}", like[0].style
+
+    def _skipped(self, attempts: Sequence[Attempt]) -> Line:
+        self.hid_spans = True
+        outcomes = Counter(attempt.outcome for attempt in attempts)
+        return [
+            (f"attempts {attempts[0].number} to {attempts[-1].number}  ", "bold"),
+            (f"{words.tally(outcomes)}; --attempt N shows one", DIM),
+        ]
 
     def _heading(self, attempt: Attempt, before: Attempt | None, tops: list[Node]) -> Line:
         head = next((node for node in tops if node.seq == 0), None)

@@ -52,6 +52,8 @@ def print_run(
 
 
 def headline(run: Run) -> terminal.Line:
+    if not run.nodes and not run.gaps:
+        return (run.run_id, "bold"), f"  {run.name}  ", words.status(run.status), "  no attempt yet"
     facts = [words.many(len(run.nodes), "span")]
     if run.attempts:
         facts.insert(0, words.many(run.through_attempt, "attempt"))

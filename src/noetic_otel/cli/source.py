@@ -172,12 +172,18 @@ class Source:
         return rows[only_run(traced)]
 
     def stored_run(self, row: Row) -> Run:
+        from noetic_otel.rebuild import Gap
         from noetic_otel.rebuild.run import assemble
 
         store = self.open_store()
         # Open spans first: one that ends in between is then read twice, and not missed.
         spans = store.open_spans(row.run_id) if row.status == "running" else []
         run = assemble(row.run_id, [*spans, *store.spans(row.run_id)])
+        if row.attempt > run.through_attempt:
+            first = run.through_attempt + 1
+            message = f"The store has no readable span after attempt {first - 1} of {row.attempt}."
+            gap = Gap("attempts", message, first, first, row.attempt)
+            run = replace(run, status=row.status, complete=False, gaps=(*run.gaps, gap))
         if not run.nodes:
             created = int(row.created_at * 1e9)
             run = replace(run, name=row.name, session_id=row.session_id)

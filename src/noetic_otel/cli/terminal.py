@@ -7,12 +7,15 @@ import io
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
 import msgspec
+
+from noetic_otel.errors import UsageError
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -119,14 +122,26 @@ def write(text: str, stream: TextIO | None = None) -> None:
     try:
         stream.write(text)
         stream.flush()
-    except BrokenPipeError:
+    except OSError as error:
+        stop_printing(error)
+
+
+def stop_printing(error: OSError) -> NoReturn:
+    if isinstance(error, BrokenPipeError):
         stop_on_broken_pipe()
+    _discard_output()
+    message = f"The output cannot be written: {error.strerror}."
+    raise UsageError("CANNOT_WRITE", message, "Send it somewhere else.") from error
 
 
 def stop_on_broken_pipe() -> NoReturn:
-    # Python flushes standard output again at exit, and would complain there.
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    _discard_output()
     sys.exit(BROKEN_PIPE)
+
+
+def _discard_output() -> None:
+    """Python flushes standard output again at exit, and would complain there."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @contextmanager
@@ -135,8 +150,6 @@ def progress(label: str, *, after: float = 0.5) -> Iterator[Callable[[int, int |
 
     A bar appears on standard error if that is a terminal and the work outlasts ``after`` seconds.
     """
-    import time
-
     if not sys.stderr.isatty():
         yield lambda done, total: None
         return

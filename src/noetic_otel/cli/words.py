@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -28,6 +29,10 @@ def status(word: str) -> tuple[str, str]:
 
 def many(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def tally(counts: Counter[str]) -> str:
+    return ", ".join(f"{number:,} {what}" for what, number in counts.most_common())
 
 
 def duration(seconds: float) -> str:

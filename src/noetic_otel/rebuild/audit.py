@@ -100,7 +100,8 @@ class _Auditor:
         for node in self.replays:
             if attrs.REPLAY_SOURCE in node.span.attributes:
                 yield self._finding("stale_code", "source_changed", node, run.producer(node), FREE)
-        if run.through_attempt < 2:
+        yield from self._orphans()
+        if run.through_attempt < 2 and not any(node.rerun_cause for node in run.nodes):
             return
         yield from self._reruns()
         places = Places(run.commits)
@@ -110,7 +111,6 @@ class _Auditor:
             yield self._finding("rerun", changes.what_changed(old, new), new, old, prices[new.path])
         for node in changes.discarded(places, {old.path for old, _ in pairs}):
             yield self._finding("discarded", "unclaimed", node, None, run.cost(node))
-        yield from self._orphans(places)
 
     def _reruns(self) -> Found:
         steps = sorted((node for node in self.run.nodes if node.kind), key=lambda n: n.attempt)
@@ -165,7 +165,7 @@ class _Auditor:
                 self._priced.update(below)
         return prices
 
-    def _orphans(self, places: Places) -> Found:
+    def _orphans(self) -> Found:
         events = {
             text(event.attributes, "path"): (head, event.attributes)
             for head in self.run.commits
@@ -173,6 +173,7 @@ class _Auditor:
             for event in head.span.events
             if event.name == names.ORPHANED
         }
+        places = Places(self.run.commits if events else [])
         for path, (head, found) in sorted(events.items()):
             node = places.completed.get(path) or places.called.get(path) or head
             yield (

@@ -104,7 +104,7 @@ def _broken(run: Run, rules: Rules) -> Iterator[tuple[str, str]]:
 def _unproven(run: Run, rules: Rules) -> Iterator[tuple[str, str]]:
     if run.gaps:
         yield "complete", run.gaps[0].message
-    if not run.attempts:
+    if run.nodes and not run.attempts:
         for rule in ("no_findings", "no_reruns", "no_drops", "max_passes", "max_attempts"):
             if (asked := getattr(rules, rule)) is not None and asked is not False:
                 yield rule, "another framework's trace has no attempts, loops or ledger to check"

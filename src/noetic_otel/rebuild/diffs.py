@@ -11,7 +11,7 @@ from msgspec import Struct
 from noetic_otel.conventions import attrs, digests, names
 from noetic_otel.rebuild import content
 from noetic_otel.rebuild.changes import definition
-from noetic_otel.rebuild.cost import Cost, total
+from noetic_otel.rebuild.cost import FREE, Cost, total
 from noetic_otel.rebuild.ledger import require_attempt
 from noetic_otel.rebuild.node import Node, flag, text
 from noetic_otel.rebuild.run import Run
@@ -33,7 +33,7 @@ class StepSide(Struct, frozen=True):
     outcome: str
     verdict: str | None
     cost: Cost
-    """With all that is under it. For a replay, what it cost when it ran."""
+    """With all that is under it. A replay counts for what it cost when it ran."""
 
 
 class StepDiff(Struct, frozen=True):
@@ -58,7 +58,7 @@ class Diff(Struct, frozen=True):
     """False if the runs come from different stores, whose digests have different keys."""
     first_divergence: Divergence | None
     steps: tuple[StepDiff, ...]
-    """Parents before children, unchanged ones too. What only one side has is listed once."""
+    """Parents before children, unchanged ones too."""
 
 
 def diff_runs(
@@ -93,8 +93,8 @@ def diff_runs(
             early, late = _changes(left, right, x, y, compare)
             if late:
                 stack.append(Divergence(path, late[0], len(steps)))
-            pairs = _align(left, right, left.below(x), right.below(y))
-            stack += [(*pair, depth + 1) for pair in reversed(pairs)]
+        pairs = _align(left, right, left.below(x) if x else [], right.below(y) if y else [])
+        stack += [(*pair, depth + 1) for pair in reversed(pairs)]
         # Other code matters only through what it does, which the other changes show.
         if telling := [change for change in early if change != "code"]:
             first = first or Divergence(path, telling[0], len(steps))
@@ -113,6 +113,12 @@ class _View:
         keys = (text(n.span.attributes, digests.KEY_ID) for n in run.commits if n.seq == 1)
         self.key = next(keys, "")
         self._opened: set[Node] = set()
+        self._saved: dict[int, Cost] = {}
+        for node in reversed(run.nodes):
+            if node.outcome == "replayed":
+                self._saved[node.index] = run.saved(node)
+            if saved := self._saved.get(node.index):
+                self._saved[node.parent] = saved + self._saved.get(node.parent, FREE)
 
     def roots(self) -> list[Node]:
         tops = list(self.run.children())
@@ -156,7 +162,7 @@ class _View:
     def step(self, node: Node | None) -> StepSide | None:
         if node is None:
             return None
-        cost = self.run.saved(node) if node.outcome == "replayed" else self.run.cost(node)
+        cost = self.run.cost(node) + self._saved.get(node.index, FREE)
         path = node.path or node.span.name
         return StepSide(path, node.span.span_id, node.outcome, _verdict(node), cost)
 
@@ -174,6 +180,8 @@ def _align(
     left: _View, right: _View, xs: list[Node], ys: list[Node]
 ) -> list[tuple[Node | None, Node | None]]:
     """Calls of one step pair by equal input first, as concurrent ones start in any order."""
+    if not (xs and ys):
+        return [*((x, None) for x in xs), *((None, y) for y in ys)]
     partners: dict[Node, Node] = {}
     taken: set[Node] = set()
 
