@@ -5,7 +5,7 @@ from typing import Any
 from dashboards.panels import choices, legend, number, over_time, page, ranking, span_table
 from dashboards.promql import INTERVAL, RANGE, Series, ratio
 from dashboards.traceql import SERVICE, spans
-from noetic_otel.conventions import attrs, context, metrics
+from noetic_otel.conventions import attrs, context, genai, metrics
 
 MODEL_CALL = f'span.{attrs.OPERATION} =~ "chat|text_completion|generate_content|embeddings"'
 
@@ -18,7 +18,7 @@ def build() -> dict[str, Any]:
     cost = Series(metrics.MODEL_COST)
     tools = Series(metrics.TOOL_DURATION)
     reanchors = Series(metrics.REANCHORS)
-    model, tool = attrs.MODEL, metrics.TOOL_NAME
+    model, tool = attrs.MODEL, genai.TOOL_NAME
 
     def hit_rate(*by: str, window: str = RANGE) -> str:
         return ratio(

@@ -5,7 +5,7 @@ No label holds a run id, a path or a request id, so series grow with the code an
 
 from typing import Literal, NamedTuple
 
-from noetic_otel.conventions import attrs, context
+from noetic_otel.conventions import attrs, context, genai
 from noetic_otel.conventions.registry import attribute, metric
 
 Instrument = Literal["counter", "histogram", "gauge"]
@@ -45,7 +45,6 @@ STORE_ID = attribute(
     "noetic.store.id", "string", "gauges", "The store: the same from all its workers."
 )
 SERVICE = "service.name"
-TOOL_NAME = "gen_ai.tool.name"
 
 _RUN = (attrs.WORKFLOW,)
 _STEP = (attrs.WORKFLOW, attrs.NODE_ID)
@@ -162,7 +161,7 @@ TOOL_DURATION = _declare(
     "noetic.tool.duration",
     "histogram",
     "s",
-    (TOOL_NAME, attrs.ERROR_TYPE),
+    (genai.TOOL_NAME, attrs.ERROR_TYPE),
     "Tool calls, from any library's GenAI spans.",
 )
 REANCHORS = _declare(
