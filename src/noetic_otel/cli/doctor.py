@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import time
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Annotated, Literal
@@ -19,6 +20,7 @@ from noetic_otel.cli.words import many
 from noetic_otel.errors import UsageError
 
 PROBE = "noetic-otel doctor"
+_STEPS = 2**40
 _LOW_DISK_BYTES = 200_000_000
 _MARKS = {"ok": "green", "warning": "yellow", "problem": "bold red"}
 
@@ -108,16 +110,22 @@ def _check_sampler() -> Check:
         return Check("sampler", "problem", message, "Unset it.")
     sampler = environment_sampler()
     name = os.environ.get("OTEL_TRACES_SAMPLER") or "the default"
-    # The ratio sampler keeps the low trace ids, so evenly spaced ones measure it.
-    trace_ids = [1 + (2**64 // 1000) * n for n in range(1000)]
-    kept = sum(sampler.should_sample(None, id, "run").decision.is_sampled() for id in trace_ids)
+    # Every standard sampler keeps the trace ids below some bound, and this finds it.
+    dropped_from = bisect_left(
+        range(_STEPS),
+        True,
+        key=lambda n: not sampler.should_sample(None, n << 24, "run").decision.is_sampled(),
+    )
+    kept = dropped_from / _STEPS
     fix = "Unset OTEL_TRACES_SAMPLER to export all. The store keeps every run either way."
-    if kept == len(trace_ids):
+    if kept == 1:
         unless = " unless its caller's trace is unsampled" * name.startswith(("the", "parent"))
         return Check("sampler", "ok", f"Every run is exported{unless}.")
     if kept == 0:
         return Check("sampler", "problem", f"The sampler is off ({name}): no run is exported.", fix)
-    return Check("sampler", "warning", f"About {kept / 10:g}% of runs are exported ({name}).", fix)
+    return Check(
+        "sampler", "warning", f"About {kept * 100:.3g}% of runs are exported ({name}).", fix
+    )
 
 
 def _check_endpoint(given: str | None) -> Iterator[Check]:

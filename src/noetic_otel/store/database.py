@@ -87,6 +87,14 @@ def log_conflict() -> StoreError:
     )
 
 
+def reentered() -> StoreError:
+    return StoreError(
+        "STORE_LOCKED",
+        "A finaliser or a signal handler used the store in the middle of one of its transactions.",
+        "Do that work elsewhere.",
+    )
+
+
 def store_closed(location: str) -> StoreError:
     return StoreError("STORE_CLOSED", f"The store {location} is closed.", "Open it again.")
 

@@ -17,11 +17,11 @@ import psycopg
 
 from noetic_otel.errors import StoreError
 from noetic_otel.store.database import Query
-from noetic_otel.store.postgres_url import Connection, Server
+from noetic_otel.store.postgres_driver import Connection, Server, execute
 from noetic_otel.store.presence import FilePresence
 
 _RENEW = (
-    "INSERT INTO noetic_holders VALUES (%s, clock_timestamp(), make_interval(secs => %s))"
+    "INSERT INTO noetic_holders VALUES (?, clock_timestamp(), make_interval(secs => ?))"
     " ON CONFLICT (id) DO UPDATE SET seen_at = excluded.seen_at"
 )
 # Nobody could renew while the server was down, so every lease starts afresh with the server.
@@ -73,12 +73,13 @@ class Heartbeat:
             me = secrets.token_hex(12)
         try:
             connection = self._server.connect()
-            connection.execute(
-                f"DELETE FROM noetic_holders WHERE id = ANY (%s::text[]) OR {_EXPIRY} < now()"
+            execute(
+                connection,
+                f"DELETE FROM noetic_holders WHERE id = ANY (?::text[]) OR {_EXPIRY} < now()"
                 " - interval '1 day'",
                 (dead,),
             )
-            connection.execute(_RENEW, (me, self._lease))
+            execute(connection, _RENEW, (me, self._lease))
         except psycopg.Error as error:
             raise self._server.translate(error) from None
         self._thread = threading.Thread(
@@ -94,11 +95,11 @@ class Heartbeat:
             try:
                 if connection.closed:
                     connection = self._server.connect()
-                connection.execute(_RENEW, (me, self._lease))
+                execute(connection, _RENEW, (me, self._lease))
                 failed = False
             except psycopg.Error:
                 connection.close()
                 failed = True
         with suppress(psycopg.Error):
-            connection.execute("DELETE FROM noetic_holders WHERE id = %s", (me,))
+            execute(connection, "DELETE FROM noetic_holders WHERE id = ?", (me,))
         connection.close()

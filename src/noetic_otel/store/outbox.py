@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from threading import Lock
 from typing import Any
@@ -25,6 +26,7 @@ class SqlOutbox:
         self._leases = leases
         self._taken: set[str] = set()
         self._lock = Lock()
+        self._pid = os.getpid()
 
     def backlog(self) -> list[str]:
         with self._database.read() as query:
@@ -36,6 +38,9 @@ class SqlOutbox:
         return [run_id for run_id, holder in rows if holder not in live]
 
     def take(self, run_ids: Sequence[str], max_spans: int, max_bytes: int) -> list[Parcel]:
+        if self._pid != os.getpid():
+            # The thread that held these did not survive the fork.
+            self._pid, self._lock, self._taken = os.getpid(), Lock(), set()
         me = self._database.presence.me()
         parcels: list[Parcel] = []
         with self._lock:

@@ -24,7 +24,7 @@ from noetic_otel.store.database import (
     store_not_found,
 )
 from noetic_otel.store.heartbeat import Heartbeat
-from noetic_otel.store.postgres_url import Connection, Server, setting
+from noetic_otel.store.postgres_driver import Connection, Server, execute, setting
 from noetic_otel.store.protocol import Durability
 
 RECONNECT_SECONDS = 30.0
@@ -189,7 +189,7 @@ class PostgresDatabase:
                 self._server.connect().close()
                 raise
             try:
-                return connection, _run(connection, begin + sql, parameters)
+                return connection, execute(connection, begin + sql, parameters)
             except BaseException as error:
                 cut = connection.broken
                 self._give_back(connection)
@@ -207,7 +207,7 @@ class PostgresDatabase:
         def query(sql: str, parameters: Sequence[Any] = (), /) -> list[Any]:
             nonlocal connection
             if connection is not None:
-                return _run(connection, sql, parameters)
+                return execute(connection, sql, parameters)
             connection, rows = self._first(begin + self._patience, sql, parameters)
             return rows
 
@@ -230,7 +230,7 @@ class PostgresDatabase:
 
     def _prepare_tables(self, connection: Connection, create: bool) -> bytes:
         def query(sql: str, parameters: Sequence[Any] = (), /) -> list[Any]:
-            return _run(connection, sql, parameters)
+            return execute(connection, sql, parameters)
 
         version, digest_key = self._version(query)
         if version == 0 and not create:
@@ -252,12 +252,3 @@ class PostgresDatabase:
             " AND schemaname = ANY (current_schemas(false))"
         )
         return schema.stored_version(query, self.location) if exists else (0, b"")
-
-
-def _run(connection: Connection, sql: str, parameters: Sequence[Any]) -> list[Any]:
-    """Give the rows of the last of the statements in ``sql``."""
-    with connection.cursor() as cursor:
-        cursor.execute(sql.replace("?", "%s").encode(), parameters or None)
-        while cursor.nextset():
-            pass
-        return cursor.fetchall() if cursor.rownumber is not None else []

@@ -6,7 +6,9 @@ however it dies, so zombies, reused process ids, clocks and containers' namespac
 
 from __future__ import annotations
 
+import errno
 import os
+import re
 import secrets
 import sys
 import threading
@@ -15,6 +17,8 @@ from contextlib import suppress
 
 from noetic_otel.errors import StoreError
 from noetic_otel.store.database import Query
+
+_ID = re.compile(r"[0-9a-f]{24}")
 
 if sys.platform == "win32":
     import msvcrt
@@ -39,7 +43,8 @@ else:
 class FilePresence:
     """With no folder, as for a store in memory, only this store itself is alive."""
 
-    def __init__(self, folder: str | None) -> None:
+    def __init__(self, folder: str | None, *, like: str | None = None) -> None:
+        self._like = like
         self._folder = folder
         self._me: str | None = None
         self._descriptor: int | None = None
@@ -61,7 +66,7 @@ class FilePresence:
 
     def probe(self, holder: str, *, tidy: bool = False) -> bool | None:
         """Whether its file is locked, or ``None`` if it has none here."""
-        if self._folder is None or not holder.isalnum():
+        if self._folder is None or not _ID.fullmatch(holder):
             return None
         path = os.path.join(self._folder, holder)
         try:
@@ -103,8 +108,11 @@ class FilePresence:
             return me
         with suppress(FileExistsError):
             os.mkdir(self._folder, 0o700)
+            self._share(self._folder)
         path = os.path.join(self._folder, me)
         try:
+            if self._like is None and not _is_ours(self._folder):
+                raise PermissionError(errno.EACCES, "it belongs to another user")
             others = os.listdir(self._folder)
             dead += (other for other in others if self.probe(other, tidy=True) is False)
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
@@ -112,9 +120,25 @@ class FilePresence:
             return None
         if _try_lock(descriptor, shared=False) and os.path.exists(path):
             self._descriptor = descriptor
+            self._share(path)
             return me
         os.close(descriptor)
         return None
+
+    def _share(self, path: str) -> None:
+        """Whoever may use the store's file may use this one, even if root made it."""
+        if self._like is None or sys.platform == "win32":
+            return
+        with suppress(OSError):
+            model = os.stat(self._like)
+            mode = model.st_mode & 0o666
+            searchable = (mode & 0o444) >> 2 if os.path.isdir(path) else 0
+            descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+            try:
+                os.fchmod(descriptor, mode | searchable)
+                os.fchown(descriptor, model.st_uid if os.geteuid() == 0 else -1, model.st_gid)
+            finally:
+                os.close(descriptor)
 
     def _unusable(self, error: OSError) -> StoreError:
         return StoreError(
@@ -122,6 +146,10 @@ class FilePresence:
             f"The store's lock folder {self._folder} cannot be used: {error.strerror}.",
             "Keep the store in a local folder that you own and can write to, with free space.",
         )
+
+
+def _is_ours(path: str) -> bool:
+    return sys.platform == "win32" or os.lstat(path).st_uid == os.geteuid()
 
 
 _presences: weakref.WeakSet[FilePresence] = weakref.WeakSet()

@@ -64,6 +64,10 @@ class Run(Struct, array_like=True):
     result: bytes | None = None
     error: tuple[str, str, str] | None = None
     """The kind, type and message of the failure that ended the latest attempt."""
+    origin: str | None = None
+    """What ``noetic-otel resume`` loads, where ``target`` would not find the step."""
+    submitted: bool = False
+    """It is meant for a worker, and no caller is about to start it."""
 
 
 class Entry(Struct, array_like=True, gc=False):

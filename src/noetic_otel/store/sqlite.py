@@ -21,12 +21,13 @@ from noetic_otel.store.database import (
     Statement,
     lease_lost,
     log_conflict,
+    reentered,
     store_closed,
     store_not_found,
 )
 from noetic_otel.store.presence import FilePresence
 from noetic_otel.store.protocol import Durability
-from noetic_otel.store.rows import unencodable
+from noetic_otel.store.rows import name_text, unencodable
 
 MEMORY: Final = ":memory:"
 APPLICATION_ID: Final = int.from_bytes(b"Noet")
@@ -48,7 +49,7 @@ class SqliteDatabase:
     def __init__(self, location: str, durability: Durability, create: bool) -> None:
         self.location = location
         self._path = None if location == MEMORY else os.path.realpath(os.path.expanduser(location))
-        self._files = FilePresence(self._path and f"{self._path}-live")
+        self._files = FilePresence(self._path and f"{self._path}-live", like=self._path)
         self.presence: Presence = self._files
         self._full = durability == "full"
         self._lock = threading.RLock()
@@ -76,9 +77,10 @@ class SqliteDatabase:
 
     def apply(self, lease: Lease, number: int, statements: list[Statement], sync: bool) -> None:
         # This is `write` by hand: its generators and closure would add a tenth to a commit.
+        self._refuse_reentry()
         with self._lock:
             try:
-                execute = (self._connection or self._connect()).execute
+                execute = (self._connection or self._connect()).cursor().execute
                 try:
                     if sync:
                         execute("PRAGMA synchronous = FULL")
@@ -135,6 +137,7 @@ class SqliteDatabase:
 
     @contextmanager
     def _transaction(self, begin: str, sync: bool) -> Iterator[Query]:
+        self._refuse_reentry()
         with self._connected() as connection:
 
             def query(sql: str, parameters: Sequence[Any] = (), /) -> list[Any]:
@@ -149,6 +152,10 @@ class SqliteDatabase:
             finally:
                 self._settle(sync)
 
+    def _refuse_reentry(self) -> None:
+        if self._lock._is_owned():  # type: ignore[attr-defined]
+            raise reentered()
+
     def _settle(self, sync: bool) -> None:
         """Undo a transaction that did not commit, and return to the store's own durability."""
         assert self._connection is not None
@@ -160,9 +167,12 @@ class SqliteDatabase:
     def _connect(self) -> sqlite3.Connection:
         if self._closed:
             raise store_closed(self.location)
-        connection = sqlite3.connect(
+        # Not `sqlite3.connect`, which instrumentation wraps: commits would make spans to commit.
+        connection = sqlite3.Connection(
             self._uri(), LOCK_WAIT_SECONDS, isolation_level=None, check_same_thread=False, uri=True
         )
+        # One damaged row must not fail the query that reads its neighbours too.
+        connection.text_factory = name_text
         try:
             connection.execute(f"PRAGMA synchronous = {'FULL' if self._full else 'NORMAL'}")
             # Some builds zero each freed page, which would be one more write in most commits.
@@ -185,9 +195,10 @@ class SqliteDatabase:
         if self._path is None:
             return MEMORY
         uri = Path(self._path).as_uri()
-        if os.access(os.path.dirname(self._path), os.W_OK) or os.path.exists(f"{self._path}-wal"):
+        writable = all(os.access(at, os.W_OK) for at in (self._path, os.path.dirname(self._path)))
+        if writable or os.path.exists(f"{self._path}-wal"):
             return f"{uri}?mode=rw"
-        # A reader needs a write-ahead log beside the file, and here none can be made.
+        # Even a reader makes a write-ahead log beside the file, unless told that it cannot change.
         return f"{uri}?mode=ro&immutable=1"
 
     def _prepare_file(self, path: str, create: bool) -> None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from os import getpid
-from threading import Lock
+from threading import RLock
 
 from noetic_otel.conventions import attrs
 from noetic_otel.store import span_rows
-from noetic_otel.store.database import Database, Lease, Statement, lease_lost
+from noetic_otel.store.database import Database, Lease, Statement, lease_lost, reentered
 from noetic_otel.store.records import Commit, LogLine, OpenAttempt, Request, Run
 from noetic_otel.store.rows import name_bytes, name_text, pack, pack_decision, pack_text
 from noetic_otel.store.schema import key_range
@@ -56,7 +56,7 @@ class SqlWriter:
         self._start_keys: dict[str, int] | None = None
         self._next_start = self._base
         self._released = False
-        self._lock = Lock()
+        self._lock = RLock()
 
     def open_attempt(self) -> OpenAttempt | None:
         with self._database.read() as query:
@@ -82,6 +82,8 @@ class SqlWriter:
     def commit(self, commit: Commit) -> None:
         if self.lease.pid != getpid():
             raise lease_lost(self.lease, "it belongs to the process that this one was forked from")
+        if self._lock._is_owned():  # type: ignore[attr-defined]
+            raise reentered()
         with self._lock:
             if self._released:
                 raise lease_lost(self.lease, "it was released")

@@ -93,15 +93,15 @@ class ForeignSpans(SpanProcessor):
         self.keep(span)
 
     def keep(self, span: ReadableSpan) -> bool:
-        """Store the span if it belongs to a run, and say whether it does."""
+        """Store the span if it belongs to an attempt that is still open, and say if it was."""
         tie = self._ties.get(span.context.span_id) if span.context else None
         if tie is None:
             return False
         try:
-            tie.journal.adopt(to_record(span, tie.journal.content))
+            return tie.journal.adopt(to_record(span, tie.journal.content))
         except Exception as error:
             log.warning("Another library's span could not be stored: %s.", type(error).__name__)
-        return True
+            return False
 
 
 PROCESSOR = ForeignSpans()

@@ -79,8 +79,8 @@ class Shipper:
     def _start(self) -> None:
         self._pid = os.getpid()
         self._noticed: set[str] = set()
-        self._due: dict[str, None] = {}
-        """The runs that may have unsent spans, in the order of their turns."""
+        self._due: dict[str, bool] = {}
+        """The runs that may have unsent spans, in turn, and whether this process wrote each."""
         self._wake = threading.Event()
         self._closing = self._stopped = False
         self._progress_at = 0.0
@@ -96,11 +96,11 @@ class Shipper:
             while not self._stopped:
                 closing = self._closing
                 try:
-                    if time.monotonic() >= sweep_at:
-                        self._due.update(dict.fromkeys(self._store.outbox.backlog()))
+                    if time.monotonic() >= sweep_at and len(self._due) < _RUNS_PER_BATCH:
+                        self._due = dict.fromkeys(self._store.outbox.backlog(), False) | self._due
                         sweep_at = time.monotonic() + SWEEP_SECONDS
                     while self._noticed:
-                        self._due[self._noticed.pop()] = None
+                        self._due[self._noticed.pop()] = True
                     delivery = self._ship(courier) if self._due else Delivery()
                 except StoreError as error:
                     if error.code == "STORE_CLOSED":
@@ -154,7 +154,8 @@ class Shipper:
             whole = done >= len(parcel.spans)
             if parcel.taken:
                 marks[parcel.run_id] = parcel.end if whole else parcel.positions[done]
-            if parcel.more or not whole:
+            # A backlog that another shipper is working on is left to it.
+            if (parcel.more or not whole) and (parcel.taken or self._due[parcel.run_id]):
                 unfinished.add(parcel.run_id)
             done = max(0, done - len(parcel.spans))
         if marks:

@@ -1,14 +1,17 @@
-"""A PostgreSQL URL, and errors about it that never show its password."""
+"""The boundary with psycopg: connections, statements, and errors that never show a password."""
 
 from __future__ import annotations
 
 import math
 import os
 import re
+from binascii import hexlify
+from collections.abc import Sequence
 from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.sql import Literal
 
 from noetic_otel.errors import StoreError
 from noetic_otel.store.database import log_conflict
@@ -24,7 +27,6 @@ _DEFAULTS = {
     "keepalives_count": 3,
     "tcp_user_timeout": 30_000,
     "fallback_application_name": "noetic-otel",
-    "client_encoding": "utf8",
 }
 _FAULTS = {
     "53100": ("STORE_FULL", "Free some disk space; `noetic-otel prune` removes old runs."),
@@ -48,9 +50,8 @@ class Server:
             f"postgresql://{user}{given.get('host', '')}{port}/{given.get('dbname', '')}"
             + (f" (schema {path[1]})" if path else "")
         )
-        # Binding on the client lets one message carry several statements.
-        driver = {"autocommit": True, "cursor_factory": psycopg.ClientCursor}
-        self.options: dict[str, Any] = {**_DEFAULTS, **given, **driver, "prepare_threshold": None}
+        driver = {"autocommit": True, "prepare_threshold": None, "client_encoding": "utf8"}
+        self.options: dict[str, Any] = {**_DEFAULTS, **given, **driver}
 
     def connect(self) -> Connection:
         return psycopg.connect(**self.options)
@@ -66,6 +67,27 @@ class Server:
             words = words.replace(secret, "***")
         code, hint = _FAULTS.get(error.sqlstate or "", _OTHER_FAULT)
         return StoreError(code, f"The store {self.location} cannot be used: {words}.", hint)
+
+
+def execute(connection: Connection, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+    """Give the rows of the last of the statements in ``sql``."""
+    # Values go in as literals, since only a message with no parameters can hold several statements.
+    literals = [_literal(value, connection) for value in parameters]
+    # Not `connection.cursor`, which instrumentation wraps: each commit would make spans to commit.
+    with psycopg.Cursor(connection) as cursor:
+        cursor.execute(sql.encode().replace(b"?", b"%b") % tuple(literals))
+        while cursor.nextset():
+            pass
+        return cursor.fetchall() if cursor.rownumber is not None else []
+
+
+def _literal(value: object, connection: Connection) -> bytes:
+    """Nearly all values are integers and bytes, which need none of the driver's slow quoting."""
+    if type(value) is int:
+        return b" %d" % value
+    if type(value) is bytes:
+        return rb"E'\\x%b'::bytea" % hexlify(value)
+    return Literal(value).as_bytes(connection)
 
 
 def _parse(url: str) -> dict[str, Any]:

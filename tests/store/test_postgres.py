@@ -1,0 +1,164 @@
+import socket
+import threading
+import traceback
+from contextlib import closing, suppress
+
+import pytest
+
+from noetic_otel.errors import RunFailure, StoreError
+from noetic_otel.store import open_store
+from noetic_otel.store import postgres as backend
+from noetic_otel.store.records import Commit, Run
+from tests.store.test_liveness import until
+from tests.support.otlp import free_port
+from tests.support.stored import ids, make_span
+
+
+class Relay:
+    """Stands between a client and the server, and can lose one commit or the reply to it."""
+
+    def __init__(self, port):
+        self.lose = None
+        self.down_after_loss = False
+        self.messages = 0
+        self._upstream = port
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._sockets = []
+        self.port = self._listener.getsockname()[1]
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def close(self):
+        for each in (self._listener, *self._sockets):
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+            each.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                client = self._listener.accept()[0]
+                server = socket.create_connection(("127.0.0.1", self._upstream))
+                self._sockets += (client, server)
+                doomed = threading.Event()
+                for pair in ((client, server), (server, client)):
+                    threading.Thread(target=self._pump, args=(*pair, doomed), daemon=True).start()
+
+    def _pump(self, source, target, doomed):
+        with suppress(OSError):
+            while (data := source.recv(65536)) and not doomed.is_set():
+                self.messages += data.startswith(b"Q")
+                if b"SELECT noetic_fence" in data and self.lose:
+                    lost, self.lose = self.lose, None
+                    doomed.set()
+                    if lost == "commit":
+                        break
+                target.sendall(data)
+            if doomed.is_set() and self.down_after_loss:
+                self.close()
+            source.shutdown(socket.SHUT_RDWR)
+            target.shutdown(socket.SHUT_RDWR)
+
+
+@pytest.fixture
+def relayed(postgres, postgres_url):
+    with closing(Relay(postgres.port)) as relay:
+        url = postgres_url.replace(f":{postgres.port}/", f":{relay.port}/")
+        with closing(open_store(url)) as store:
+            store.create_run(Run("a", "main", "digest"))
+            yield relay, store, store.acquire("a")
+
+
+@pytest.mark.postgres
+def test_a_commit_is_one_message(relayed):
+    relay, _, writer = relayed
+    before = relay.messages
+    writer.commit(Commit(run=writer.run, spans=[make_span(), make_span()], closed=[1], sync=True))
+    assert relay.messages == before + 1
+
+
+@pytest.mark.postgres
+@pytest.mark.parametrize("lost", ["commit", "reply"])
+def test_a_commit_whose_connection_is_cut_takes_effect_once(relayed, lost):
+    relay, store, writer = relayed
+    spans, relay.lose = [make_span(), make_span()], lost
+    for span in spans:
+        writer.commit(Commit(spans=[span]))
+    assert relay.lose is None
+    assert ids(store.spans("a")) == ids(spans)
+
+
+@pytest.mark.postgres
+def test_a_commit_that_cannot_be_resolved_ends_the_lease(relayed, monkeypatch):
+    monkeypatch.setattr(backend, "RECONNECT_SECONDS", 0.3)
+    relay, _, writer = relayed
+    relay.lose, relay.down_after_loss = "reply", True
+    with pytest.raises(RunFailure, match=r"lease_lost.*not known"):
+        writer.commit(Commit(spans=[make_span()]))
+
+
+@pytest.mark.postgres
+@pytest.mark.parametrize("crash", [False, True])
+def test_a_writer_outlasts_a_restart(postgres, postgres_url, crash):
+    with closing(open_store(postgres_url)) as store, closing(open_store(postgres_url)) as other:
+        store.create_run(Run("a", "main", "digest", "running"))
+        writer, spans = store.acquire("a"), []
+        restart = threading.Thread(target=lambda: (postgres.stop(crash=crash), postgres.start()))
+        restart.start()
+        while restart.is_alive():
+            spans.append(make_span())
+            writer.commit(Commit(spans=spans[-1:]))
+        assert other.abandoned() == []
+        assert ids(other.spans("a")) == ids(spans)
+
+
+@pytest.mark.postgres
+def test_the_heartbeat_renews_the_lease(postgres_url, monkeypatch):
+    monkeypatch.setenv("NOETIC_LEASE_SECONDS", "0.4")
+    with closing(open_store(postgres_url)) as store:
+        store.claim(["main"])
+        seen = lambda: store.database.select("SELECT seen_at FROM noetic_holders")  # noqa: E731
+        first = seen()
+        until(lambda: seen() > first)
+
+
+@pytest.mark.postgres
+def test_a_reader_makes_no_tables(postgres_url):
+    for _ in range(2):
+        with pytest.raises(StoreError, match="STORE_NOT_FOUND"):
+            open_store(postgres_url, create=False)
+
+
+@pytest.mark.postgres
+def test_the_password_is_never_shown(postgres, postgres_url):
+    with closing(open_store(postgres_url)) as store:
+        assert store.location.startswith(f"postgresql://noetic@127.0.0.1:{postgres.port}/postgres")
+    url = postgres_url.replace(postgres.password, "hunter2")
+    with pytest.raises(StoreError, match="authentication failed") as caught:
+        open_store(url)
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://me:hunter2@127.0.0.1:PORT/db",
+        "postgres://me@127.0.0.1:PORT/db?password=hunter2",
+        "postgresql://me:hunter2@127.0.0.1:PORT/db?colour=red",
+        "postgresql://me:a@hunter2@127.0.0.1:PORT/db",
+        "postgresql://me:a/hunter2@127.0.0.1:PORT/db",
+        "postgresql://me:hunter2%zz@127.0.0.1:PORT/db",
+        "postgresql://me:hunter2",
+    ],
+)
+def test_a_url_that_fails_keeps_its_password(url):
+    url = url.replace("PORT", str(free_port()))
+    with pytest.raises(StoreError) as caught:
+        open_store(url)
+    assert caught.value.code in ("STORE_UNAVAILABLE", "STORE_LOCATION_INVALID")
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_bad_lease_is_refused(monkeypatch):
+    monkeypatch.setenv("NOETIC_LEASE_SECONDS", "soon")
+    with pytest.raises(StoreError, match="NOETIC_LEASE_SECONDS is 'soon'"):
+        open_store(f"postgresql://127.0.0.1:{free_port()}/db")
