@@ -116,6 +116,8 @@ class Stack:
             f"--storage.tsdb.path={self.folder / 'prometheus'}",
             f"--web.listen-address={self.address('PROMETHEUS')}",
         ]
+        if (pages := CACHE / "debian" / "usr" / "share" / "prometheus" / "web").is_dir():
+            command.append(f"--web.local-assets={pages}")
         self._start("prometheus", command, "PROMETHEUS")
         while not _is_ready(self.url("PROMETHEUS")):
             self.check()

@@ -48,7 +48,9 @@ prometheus)
     mkdir -p debian/lists/partial debian/cache && cd debian
     own=(-qq -o "Dir::State::Lists=$PWD/lists" -o "Dir::Cache=$PWD/cache")
     apt-get "${own[@]}" update
-    apt-get "${own[@]}" download prometheus
+    # With the scripts and styles of its pages.
+    apt-cache "${own[@]:1}" depends --recurse --important prometheus |
+      grep -E '^(prometheus$|libjs-|fonts-glyphicons)' | sort -u | xargs apt-get "${own[@]}" download
     # Later Debian releases have promtool in a package of its own.
     apt-get "${own[@]}" download promtool 2>/dev/null || true
     for package in ./*.deb; do dpkg-deb --extract "$package" .; done
