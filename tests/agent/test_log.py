@@ -35,6 +35,7 @@ from noetic_otel.models import (
 )
 from noetic_otel.models.messages import estimate_tokens
 from noetic_otel.store.records import LogLine
+from tests.support.command import command
 
 SUMMARY = "## Goal\nTest.\n## Current work\nThis.\n## Next steps\nThat."
 
@@ -242,7 +243,7 @@ def test_bad_summaries_change_nothing_and_stop_after_three(harness, reply):
 
 def test_a_shared_log_refuses_input_while_an_agent_run_is_open(harness):
     act = tool(lambda: 1, name="act", needs_approval=True)
-    agent = Agent("a", ScriptedModel([Reply(calls=[("act", {})])]), tools=[act])
+    agent = Agent("a", ScriptedModel(lambda _: Reply(calls=[("act", {})])), tools=[act])
 
     @step
     async def turn():
@@ -251,6 +252,30 @@ def test_a_shared_log_refuses_input_while_an_agent_run_is_open(harness):
     harness.pause(turn)
     with pytest.raises(UsageError, match="AGENT_RUN_OPEN"):
         harness.run(turn, run_id="second")
+    harness.store.delete_run("r")
+    assert [request.run_id for request in harness.pause(turn, run_id="second")] == ["second"]
+    log = EventLog.read(harness.store, "talk")
+    assert log.progress.runs[-2].terminal.outcome == "aborted"
+    assert [message.role for message in log.messages()] == ["user", "assistant", "tool", "user"]
+
+
+def test_the_log_command(harness):
+    agent = Agent("a", ScriptedModel(["\x1b[2J\u009b é"]))
+
+    @step
+    async def main():
+        await agent("one")
+        await agent("two")
+
+    harness.run(main)
+
+    def log(*arguments):
+        return command("log", *arguments, "--store", harness.location)
+
+    assert log("r", "a#1").out.isascii()
+    assert EventLog.from_jsonl(log("r", "a#1").out).to_jsonl() == harness.log().to_jsonl()
+    assert [log(*given).status for given in (["r"], ["r", "b#0"], ["nobody"])] == [2, 2, 2]
+    assert "/main#0/a#0" in log("r").err
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def test_the_schema_comes_from_the_annotations(harness):
     bad = {**good, "size": {"width": 0}}
     harness.run(calling(("paint", good), ("paint", bad), tools=[paint]), "go", session_id="s")
     first, second = harness.results()
-    assert first.content == '{"id":"call_0_0","mode":"fill","session":"s","size":{"width":2}}'
+    assert first.content == '{"mode":"fill","session":"s","id":"call_0_0","size":{"width":2}}'
     assert second.error_kind == "invalid_input" and "$.size" in second.content
 
 
@@ -404,3 +404,17 @@ def test_a_changed_prompt_does_not_repeat_a_side_effect_unasked(harness, pay, ra
     harness.answer(answer, value=b'"paid"')
     harness.run(main)
     assert (ran, harness.results()[0].content) == (charges, "paid")
+
+
+@pytest.mark.parametrize(
+    ("value", "content"),
+    [
+        ({2: "b", 1: "a"}, '{"2":"b","1":"a"}'),
+        (["\udc80"], r'["\udc80"]'),
+        (None, "null"),
+        ("", ""),
+    ],
+)
+def test_values_reach_the_model_as_they_were_given(harness, value, content):
+    harness.run(calling(("get", {}), tools=[tool(lambda: value, name="get")]), {1: {"x"}})
+    assert (harness.results()[0].content, harness.results()[0].is_error) == (content, False)

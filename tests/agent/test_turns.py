@@ -6,7 +6,17 @@ from dataclasses import dataclass
 import anyio
 import pytest
 
-from noetic_otel import Budget, Retention, Retry, RunFailure, Runtime, UsageError, parallel, step
+from noetic_otel import (
+    Budget,
+    Retention,
+    Retry,
+    RunFailure,
+    Runtime,
+    UsageError,
+    current_run,
+    parallel,
+    step,
+)
 from noetic_otel.agent import (
     Abort,
     Agent,
@@ -117,13 +127,13 @@ def test_a_provider_is_retried_once_per_failure_and_retry_after_is_honoured(harn
 @pytest.mark.parametrize(("hang", "code"), [(False, "network"), (True, "timeout")])
 def test_a_cut_or_silent_stream_runs_nothing_and_is_resumed(harness, wire, hang, code, note, ran):
     script = [Answer("half a thought", [("c1", "note", {})], cut=-3, hang=hang), Answer("done")]
-    with ProviderServer(script) as server:
+    with ProviderServer(lambda body: script["temperature" in body]) as server:
         model = server.model(wire)
-        impatient = Agent("a", model, tools=[note], idle_timeout=1.5 if hang else 60)
+        impatient = Agent("a", model, tools=[note], idle_timeout=0.4 if hang else 60)
         assert fails(harness, impatient).details["code"] == code
-        assert harness.run(Agent("a", model, tools=[note]), "go").text == "done"
+        assert harness.run(Agent("a", model, tools=[note], temperature=0), "go").text == "done"
     assert ran == []
-    assert server.requests[0]["messages"] == server.requests[1]["messages"]
+    assert len(server.requests[-1]["messages"]) == 1
 
 
 @pytest.mark.parametrize(
@@ -382,10 +392,40 @@ def test_a_retrying_parent_gets_a_new_answer_unless_that_could_repeat_an_effect(
 
 
 def test_an_agents_own_retry_carries_the_conversation_on(harness, note, ran):
-    model = ScriptedModel([Reply(calls=[("note", {})]), Reply("ok", fail_first=[ValueError()])])
+    usage = TokenUsage(10, 1)
+    first = Reply(calls=[("note", {})], usage=usage)
+    model = ScriptedModel([first, Reply("ok", usage=usage, fail_first=[ValueError()])])
     agent = Agent("a", model, tools=[note], retry=Retry(2, initial_delay=0))
-    assert harness.run(agent, "go").text == "ok"
+
+    @step
+    async def main():
+        return (await agent("go")).text, current_run().usage.input_tokens
+
+    assert harness.run(main) == ("ok", 20)
     assert (len(ran), len(model.requests)) == (1, 3)
+
+
+def test_a_failing_input_hook_ends_the_agent_run_and_the_input_is_not_lost(harness):
+    model = ScriptedModel(["ok"])
+    with pytest.raises(ValueError):
+        harness.run(Agent("a", model, hooks=Hooks(on_user_message=int)), "go")
+    assert harness.events("terminal")[0].outcome == "error"
+    harness.run(Agent("a", model), "go")
+    assert model.requests[0].messages == (Message("user", "go"),)
+
+
+def test_an_abort_reaches_a_sub_agent(harness):
+    abort = Abort()
+    stop = tool(lambda: abort.abort(), name="stop")
+    inner = Agent("inner", ScriptedModel([Reply(calls=[("stop", {})])]), tools=[stop])
+    model = ScriptedModel([Reply(calls=[("ask_inner", {"task": "x"})])])
+
+    @step
+    async def main():
+        return await Agent("outer", model, tools=[inner.as_tool()])("go", abort=abort)
+
+    assert harness.run(main).outcome == "aborted"
+    assert [log.progress.run.terminal.outcome for log in harness.logs()] == ["aborted"] * 2
 
 
 def test_live_events(harness):
@@ -405,6 +445,7 @@ def test_live_events(harness):
     events = anyio.run(watch)
     assert [e.data["value"] for e in events if e.name == "a:tool_progress"] == [1, 2]
     assert [e.data["text"] for e in events if e.name == "a:text_delta"] == ["two ", "words"]
+    assert harness.events("text_delta")[-1].text in ("two words", "words"), "joined, unless slow"
     assert harness.results()[0].content == "counted"
 
 

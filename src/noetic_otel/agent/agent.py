@@ -19,7 +19,7 @@ from noetic_otel.agent.results import ToolError, as_content
 from noetic_otel.agent.run import AgentRun
 from noetic_otel.agent.settings import Options, Settings, Shortener, refuse_unknown
 from noetic_otel.agent.storage import open_own_log
-from noetic_otel.agent.tools import Tool, ToolOptions, tool
+from noetic_otel.agent.tools import Tool, ToolContext, ToolOptions, tool
 from noetic_otel.conventions import attrs, genai
 from noetic_otel.errors import UsageError
 from noetic_otel.ledger import classes, identity
@@ -166,8 +166,8 @@ class Agent:
         guard their side effects.
         """
 
-        async def delegate(task: str) -> Any:
-            result = await self(task)
+        async def delegate(task: str, context: ToolContext) -> Any:
+            result = await self(task, abort=context._run.abort if context._run else None)
             if result.outcome != "completed":
                 raise ToolError(
                     f"The agent stopped early ({result.outcome}). {result.text}".strip()
@@ -185,7 +185,7 @@ def inputs_of(input: Any) -> list[UserInput]:
     if isinstance(input, AgentResult):
         input = input.text
     try:
-        return [] if input is None or input == "" else [UserInput(as_content(input))]
+        return [] if input is None or input == "" else [UserInput(as_content(input, stable=True))]
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(
             "INVALID_CONTENT",

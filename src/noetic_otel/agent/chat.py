@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from typing import Any
 
 import msgspec
@@ -10,6 +9,7 @@ import msgspec
 from noetic_otel.agent import content
 from noetic_otel.agent import events as ev
 from noetic_otel.agent.compaction import SUMMARY_INSTRUCTIONS, SUMMARY_MAX_TOKENS, summary_fault
+from noetic_otel.agent.drafting import DraftWriter
 from noetic_otel.agent.log import message_events
 from noetic_otel.agent.metering import model_attributes
 from noetic_otel.agent.recovery import terminal_for
@@ -20,7 +20,7 @@ from noetic_otel.conventions import genai
 from noetic_otel.conventions.span import CLIENT, INTERNAL, Attributes
 from noetic_otel.errors import RunFailure
 from noetic_otel.flow.loop import TOOL_CALLS
-from noetic_otel.models.events import ModelEvent, Stop, TextDelta, TokenUsage, ToolCallEnd
+from noetic_otel.models.events import ModelEvent, Stop, TextDelta, ToolCallEnd
 from noetic_otel.models.messages import Message
 from noetic_otel.models.protocol import Model, ModelRequest
 from noetic_otel.models.schema import OutputFormat
@@ -33,7 +33,6 @@ from noetic_otel.runtime.signature import Arguments
 _CHAT = Definition("chat", genai.CHAT)
 _SUMMARY = Definition("summary", genai.CHAT)
 _NO_ARGUMENTS = Arguments(b"{}")
-_FLUSH_SECONDS = 0.5
 
 
 def _call(
@@ -58,7 +57,6 @@ class ModelStep(Hooks):
         self._turn = turn
         self._key = run.key(number, str(turn))
         self._stop: Stop | None = None
-        self._flushed = 0.0
 
     async def take(self) -> None:
         run = self._run
@@ -99,18 +97,18 @@ class ModelStep(Hooks):
             whole = settings.capture_history
             content.capture_request(frame.span, request, run.last_request, whole=whole)
         run.last_request = request
-        self._frame, self._flushed = frame, time.monotonic()
-        stop = None
+        draft, stop = DraftWriter(run, frame), None
         try:
             stop = await ask(
                 frame,
                 run.model,
                 request,
-                self._listen,
+                draft.add,
                 max_retries=settings.max_retries,
                 idle_timeout=settings.idle_timeout,
             )
         finally:
+            draft.settle()
             reply = run.log.projection.draft.message()
             if capture and (stop or run.log.progress.has_draft):
                 content.capture_reply(frame.span, reply, stop.reason if stop else None)
@@ -120,16 +118,6 @@ class ModelStep(Hooks):
         private_state(frame)[TOOL_CALLS] = [call.name for call in reply.tool_calls]
         self._stop = stop
         return _value(reply, stop.reason)
-
-    async def _listen(self, event: ModelEvent) -> None:
-        self._run.write(event)
-        now = time.monotonic()
-        # A draft is never used again, so it is stored only now and then, for whoever reads the
-        # log of a killed run. Early usage is stored at once, so that the trace keeps its cost.
-        early_usage = isinstance(event, TokenUsage) and event.output_tokens is None
-        if early_usage or isinstance(event, ToolCallEnd) or now - self._flushed > _FLUSH_SECONDS:
-            self._flushed = now
-            await self._frame.flush()
 
     def _refuse_bad_ending(self, reply: Message, stop: Stop) -> None:
         """Fail before the commit, so that a later attempt asks again from a valid history."""

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import anyio
 import anyio.lowlevel
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from noetic_otel.agent import chat, results
 from noetic_otel.agent import events as ev
@@ -24,10 +25,15 @@ from noetic_otel.errors import RunFailure, UsageError
 from noetic_otel.runtime import requests
 from noetic_otel.runtime.concurrency import is_cancellation
 from noetic_otel.runtime.dispatch import resolve
-from noetic_otel.store.records import Decision
+from noetic_otel.runtime.frame import NO_USAGE
+from noetic_otel.store.records import Decision, Usage
 from noetic_otel.telemetry.content import printable
 
 _ABORTED = ev.Terminal("aborted", by="user")
+_UNFINISHED: dict[str | None, results.ToolResult] = {
+    "interrupted": results.CUT_SHORT,
+    "uncertain": results.with_caution(replace(results.CUT_SHORT, error_kind="fatal")),
+}
 
 
 class Kernel:
@@ -51,8 +57,11 @@ class Kernel:
         attributes |= {attrs.PROVIDER: run.model.provider, attrs.MODEL: run.model.name}
         attributes[genai.AGENT_LOG] = run.log.name
         waiting = len(run.frame.attempt.waits_for)
-        mine = await self._open(inputs, continues)
+        mine = await self._open(continues)
         try:
+            if not mine.terminal:
+                for given in inputs[sum(earlier.inputs for earlier in run.own_runs()) :]:
+                    await run.add_input(given)
             while not mine.terminal:
                 await self._advance()
         except BaseException as error:
@@ -67,29 +76,37 @@ class Kernel:
             raise RunFailure("step_failed", message, step_id=run.settings.name, code=code)
         return mine
 
-    async def _open(self, inputs: Sequence[ev.UserInput], continues: str | None) -> RunProgress:
+    async def _open(self, continues: str | None) -> RunProgress:
         run, frame = self._run, self._run.frame
-        own = run.own_runs()
+        own, counted = run.own_runs(), frame.usage
         for number, earlier in enumerate(own, 1):
             await self._claim(number, earlier)
+        if counted is not NO_USAGE:
+            # This is a later try of the same step, whose turns have been counted once already.
+            frame.add_usage(_less(counted, frame.usage), replayed=True)
         self._number = len(own)
         ended = own[-1].terminal if own else None
         if ended and ended.outcome != "error" and ended.by != "parent":
             await self._expire_requests(own[-1])
             return own[-1]
         if ended or not own:
-            other = run.current.owner
-            if other and not run.current.terminal:
-                raise UsageError(
-                    "AGENT_RUN_OPEN",
-                    f"This conversation is in the middle of the run {other.run_id!r}.",
-                    "Resume that run, or answer what it waits for, before sending more.",
-                )
+            if (other := run.current.owner) and not run.current.terminal:
+                await self._take_over(other.run_id)
             run.write(ev.RunOpened(frame.attempt.run.run_id, frame.node.path, continues))
             self._number += 1
-        for given in inputs[sum(earlier.inputs for earlier in own) :]:
-            await run.add_input(given)
         return run.current
+
+    async def _take_over(self, run_id: str) -> None:
+        """End an agent run that another run left open in this log, unless that may yet resume."""
+        frame = self._run.frame
+        other = await frame.off_loop(frame.attempt.store.get_run, run_id)
+        if other is not None and other.status not in ("cancelled", "completed"):
+            raise UsageError(
+                "AGENT_RUN_OPEN",
+                f"This conversation is in the middle of the run {run_id!r}.",
+                "Resume that run, answer what it waits for, or cancel it, before sending more.",
+            )
+        await self._end(ev.Terminal("aborted", by="parent"))
 
     async def _claim(self, number: int, earlier: RunProgress) -> None:
         run = self._run
@@ -220,9 +237,9 @@ class Kernel:
             run.abandon_draft(terminal.outcome)
         await self._expire_requests(current)
         for call in current.unanswered:
-            cut = call.execution is not None and call.execution.status == "interrupted"
-            result = settled_result(call) or (results.CUT_SHORT if cut else results.NOT_STARTED)
-            write_result(run, call, result, is_outcome=cut)
+            status = call.execution.status if call.execution else None
+            result = settled_result(call) or _UNFINISHED.get(status, results.NOT_STARTED)
+            write_result(run, call, result, is_outcome=status == "interrupted")
         terminal = replace(terminal, turns=len(current.turns), summary_failed=run.summary_failed)
         run.write(terminal)
         run.hooks.notify("on_stop", terminal)
@@ -265,3 +282,9 @@ class Kernel:
                 "claimed_in_text": verdict.claimed_in_text,
             }
             run.note(genai.DELIVERY, found)
+
+
+def _less(first: Usage, second: Usage) -> Usage:
+    pairs = zip(astuple(first), astuple(second), strict=True)
+    figures: list[Any] = [None if b is None else (a or 0) - b for a, b in pairs]
+    return Usage(*figures)

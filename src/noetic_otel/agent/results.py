@@ -43,7 +43,7 @@ class ToolResult(Struct, frozen=True, omit_defaults=True):
         return self.error_kind is not None
 
 
-def as_content(value: Any) -> Content:
+def as_content(value: Any, *, stable: bool = False) -> Content:
     """Text and blocks stay as they are, and any other value goes as its JSON."""
     if isinstance(value, str):
         return printable(str.__str__(value))
@@ -55,7 +55,7 @@ def as_content(value: Any) -> Content:
             else Text(printable(block.text if isinstance(block, Text) else _text(block)))
             for block in blocks
         )
-    return to_json(value)
+    return to_json(value, stable=stable)
 
 
 def _text(value: Any) -> str:

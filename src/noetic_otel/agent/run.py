@@ -98,7 +98,7 @@ class AgentRun:
     def view(self) -> tuple[Message, ...]:
         return self.earlier + self.log.messages()
 
-    def write(self, *events: ev.LogEvent) -> None:
+    def write(self, *events: ev.LogEvent, publish: bool = True) -> None:
         """Append to the log. The events are stored together, by the attempt's next commit."""
         frame, log = self.frame, self.log
         with frame.attempt.journal.lock:
@@ -111,8 +111,12 @@ class AgentRun:
                 log.append(event)
             frame.stage(lines)
         for seq, event in enumerate(events, first):
-            frame.emit(event.type, {"seq": seq, **msgspec.structs.asdict(event)})
+            if publish:
+                self.publish(event)
             self.hooks.notify("on_event", seq, event)
+
+    def publish(self, event: ev.LogEvent) -> None:
+        self.frame.emit(event.type, msgspec.structs.asdict(event))
 
     async def add_input(self, given: ev.UserInput) -> None:
         """Log an input with what the hooks made of it, so that no resume asks them again."""

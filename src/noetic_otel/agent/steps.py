@@ -166,7 +166,7 @@ def _has_run_before(parent: Frame, call: Call) -> bool:
 def _merged(input: Any, fixed: Mapping[str, Any]) -> Any:
     """The input as a JSON object under the fixed arguments, or ``None`` if it is no object."""
     try:
-        plain = msgspec.json.decode(to_json(input))
+        plain = msgspec.json.decode(to_json(input, stable=True))
         if isinstance(plain, str) and plain.lstrip().startswith("{"):
             plain = msgspec.json.decode(plain)
     except (TypeError, ValueError):

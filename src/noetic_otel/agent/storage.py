@@ -48,7 +48,7 @@ def _starts_afresh(frame: Frame, log: EventLog) -> bool:
 def read_logs(store: Store, run_id: str) -> dict[str, EventLog]:
     """The logs of a run's agents and ``call_model`` steps, by the step's path, oldest first."""
     if store.get_run(run_id) is None:
-        raise UsageError("RUN_NOT_FOUND", f"There is no run {run_id!r}.", "See `noetic-otel runs`.")
+        raise UsageError("UNKNOWN_RUN", f"There is no run {run_id!r}.", "See `noetic-otel runs`.")
     return {
         log.name.removeprefix(f"run:{run_id}:"): log
         for start in store.snapshot(run_id).starts

@@ -237,7 +237,9 @@ class Tool:
         identity = definition.signature.arguments(args, kwargs)
         arguments = dict(zip(self.__signature__.parameters, args, strict=False)) | kwargs
         parent = current_frame(f"The tool {self.name!r}") if definition.asks else CURRENT.get()
-        asks = self.wants_approval(arguments)
+        declared = self.__signature__.parameters.values()
+        defaults = {each.name: each.default for each in declared if each.default is not each.empty}
+        asks = self.wants_approval(defaults | arguments)
         call = Call(definition, identity, needs_approval=asks, attributes=self.attributes())
         return arguments, parent, call
 

@@ -24,6 +24,17 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "prune": ("Operate runs", "maintenance:prune"),
     "doctor": ("Set up", "doctor:doctor"),
     "move": ("Set up", "maintenance:move"),
+    "log": ("Operate runs", "log:log"),
+    "demo": ("Start here", "demo:demo"),
+    "run": ("Operate runs", "launch:run"),
+    "resume": ("Operate runs", "launch:resume"),
+    "submit": ("Operate runs", "launch:submit"),
+    "worker": ("Operate runs", "worker:worker"),
+    "pending": ("Operate runs", "operate:pending"),
+    "approve": ("Operate runs", "operate:approve"),
+    "deny": ("Operate runs", "operate:deny"),
+    "resolve": ("Operate runs", "operate:resolve"),
+    "cancel": ("Operate runs", "operate:cancel"),
     # end of commands
 }
 

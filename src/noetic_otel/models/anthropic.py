@@ -54,7 +54,8 @@ class AnthropicModel(HostedModel):
         params: Mapping[str, Any] | None = None,
     ) -> None:
         try:
-            import anthropic  # noqa: F401
+            # The SDK would otherwise load this on the first call, and stall the event loop.
+            import anthropic.resources.messages  # noqa: F401
         except ImportError as error:
             raise missing_extra("anthropic", "AnthropicModel") from error
         url = base_url or os.environ.get("ANTHROPIC_BASE_URL") or _OFFICIAL_URL

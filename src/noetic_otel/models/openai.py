@@ -49,7 +49,8 @@ class OpenAIModel(HostedModel):
         params: Mapping[str, Any] | None = None,
     ) -> None:
         try:
-            import openai  # noqa: F401
+            # The SDK would otherwise load this on the first call, and stall the event loop.
+            import openai.resources.chat  # noqa: F401
         except ImportError as error:
             raise missing_extra("openai", "OpenAIModel") from error
         url = base_url or os.environ.get("OPENAI_BASE_URL") or _OFFICIAL_URL

@@ -5,6 +5,7 @@ msgspec does both. Pydantic models are known by their methods, so that nothing i
 
 from __future__ import annotations
 
+import json
 import re
 from typing import Any
 
@@ -60,8 +61,14 @@ def _flatten(value: Any) -> Any:
     raise TypeError(f"A {type(value).__name__} has no JSON form.")
 
 
-def to_json(value: Any) -> str:
-    return msgspec.json.encode(value, enc_hook=_flatten, order="deterministic").decode()
+def to_json(value: Any, *, stable: bool = False) -> str:
+    """``stable`` sorts sets and keys, so that every process gives the same text."""
+    try:
+        order: Any = "deterministic" if stable else None
+        return msgspec.json.encode(value, enc_hook=_flatten, order=order).decode()
+    except (TypeError, UnicodeEncodeError):
+        # Keys that can't be sorted, or half a surrogate pair, which only an escape can carry.
+        return json.dumps(msgspec.to_builtins(value, enc_hook=_flatten), separators=(",", ":"))
 
 
 _FENCED = re.compile(r"\s*```(?:json)?\s*\n(.*)```\s*", re.DOTALL)
