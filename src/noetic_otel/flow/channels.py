@@ -123,8 +123,12 @@ class Channel(values.Identified, Generic[T]):
         attempt = frame.attempt
         if self.shared:
             return attempt.runtime._shared.bind(self.name, self.mode, self.capacity)
-        attempt.port.expects_mail |= self.external
-        return attempt.port.bind(self.name, self.mode, self.capacity)
+        port = attempt.port
+        mailbox = port.bind(self.name, self.mode, self.capacity)
+        if self.external and not port.expects_mail:
+            port.expects_mail = True
+            port.pull()
+        return mailbox
 
     def _letter(self, value: Any, sender: Frame | None) -> Letter:
         if self._type is not None and not isinstance(value, tuple(outer_classes(self._type))):

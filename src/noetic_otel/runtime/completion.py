@@ -266,7 +266,8 @@ def _leave(frame: Frame, *, completed: bool) -> float:
     attempt, node, parent = frame.attempt, frame.node, frame.parent
     assert parent is not None
     attempt.leave(frame)
-    seconds = (attempt.journal.now() - frame.span.record.start_ns) / 1e9
+    frame.span.ends_at = attempt.journal.now()
+    seconds = (frame.span.ends_at - frame.span.record.start_ns) / 1e9
     if node.start is None:
         parent.child_seconds += frame.child_seconds
     else:

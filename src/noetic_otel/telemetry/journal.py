@@ -111,7 +111,7 @@ class Journal:
         record.attributes[attrs.OUTCOME] = outcome
         if outcome == "interrupted":
             record.status = ERROR
-        record.end_ns = self.now()
+        record.end_ns = span.ends_at or self.now()
         if not instant:
             self.pending.closed.append(span.seq)
         self.pending.spans.append(record)

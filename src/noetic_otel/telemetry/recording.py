@@ -24,6 +24,9 @@ _RESERVED_ATTRIBUTES = 32
 class RecordedSpan(trace.Span):
     """Users reach it through ``trace.get_current_span()``. Only the runtime can end it."""
 
+    ends_at = 0
+    """Its end, if the ledger has already counted its time."""
+
     def __init__(self, journal: Journal, seq: int, record: Span) -> None:
         self.journal = journal
         self.seq = seq

@@ -1,0 +1,1 @@
+"""The jobs that ``noetic-otel demo`` runs, kills and resumes."""
