@@ -40,12 +40,14 @@ def show(
 def print_run(
     run: Run, *, fold: bool = True, attempt: int | None = None, depth: int | None = None
 ) -> None:
+    from noetic_otel.cli.declared import declared_lines
     from noetic_otel.cli.outline import Outline
-    from noetic_otel.rebuild import audit_run
+    from noetic_otel.rebuild import audit_run, declared_workflows
 
     audit = audit_run(run)
     outline = Outline(run, audit, fold=fold, depth=depth)
-    lines = [headline(run), *outline.lines(attempt), (), *_footer(run, audit)]
+    declared = (line for w in declared_workflows(run) for line in declared_lines(w, fold=fold))
+    lines = [headline(run), *outline.lines(attempt), *declared, (), *_footer(run, audit)]
     if outline.hid_spans and fold:
         lines.append([("Repeats are folded; --all shows every span.", "dim")])
     terminal.say_lines(lines)
@@ -81,6 +83,8 @@ def _footer(run: Run, audit: Audit) -> Iterator[terminal.Line]:
 
 
 def _as_json(run: Run, audit: Audit, attempt: int | None) -> dict[str, Any]:
+    from noetic_otel.rebuild import declared_workflows
+
     return {
         "run_id": run.run_id,
         "name": run.name,
@@ -98,6 +102,7 @@ def _as_json(run: Run, audit: Audit, attempt: int | None) -> dict[str, Any]:
         "attempts": run.attempts,
         "gaps": run.gaps,
         "anomalies": run.anomalies,
+        "workflows": declared_workflows(run),
         "spans": [_span(node) for node in run.nodes if attempt in (None, node.attempt)],
     }
 

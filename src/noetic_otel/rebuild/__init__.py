@@ -25,6 +25,7 @@ from noetic_otel.rebuild.ledger import (
 from noetic_otel.rebuild.node import Node
 from noetic_otel.rebuild.run import Attempt, Run
 from noetic_otel.rebuild.summary import Summary, summarise
+from noetic_otel.rebuild.workflows import DeclaredNode, DeclaredWorkflow, declared_workflows
 
 __all__ = [
     "Advice",
@@ -35,6 +36,8 @@ __all__ = [
     "Check",
     "Conversation",
     "Cost",
+    "DeclaredNode",
+    "DeclaredWorkflow",
     "Diff",
     "Drop",
     "Entry",
@@ -58,6 +61,7 @@ __all__ = [
     "audit_run",
     "check_runs",
     "conversation",
+    "declared_workflows",
     "diff_runs",
     "drops",
     "exposure",
