@@ -16,9 +16,12 @@ if TYPE_CHECKING:
     from noetic_otel.ledger.retention import Retention
     from noetic_otel.runtime.core import Runtime
     from noetic_otel.runtime.current import current_run
+    from noetic_otel.runtime.decisions import Pending
     from noetic_otel.runtime.definition import any_step, child_steps, find_step
     from noetic_otel.runtime.policy import Budget, Retry
     from noetic_otel.runtime.step import step
+    from noetic_otel.runtime.submission import Submitted
+    from noetic_otel.runtime.worker import Worker
     from noetic_otel.telemetry.provider import configure
     # end of imports
 
@@ -50,6 +53,9 @@ _HOMES = {
     "step": "runtime.step",
     "until": "flow.until",
     "spawn": "flow.spawn",
+    "Pending": "runtime.decisions",
+    "Submitted": "runtime.submission",
+    "Worker": "runtime.worker",
     # end of homes
 }
 
@@ -58,6 +64,7 @@ __all__ = [
     "Channel",
     "LoopSnapshot",
     "NoeticError",
+    "Pending",
     "Retention",
     "Retry",
     "RunFailure",
@@ -65,8 +72,10 @@ __all__ = [
     "Runtime",
     "Settled",
     "StoreError",
+    "Submitted",
     "UsageError",
     "Verdict",
+    "Worker",
     "any_step",
     "channel",
     "child_steps",

@@ -79,13 +79,23 @@ def _source(
 
 def reads_traces(command: Callable[Concatenate[Source, P], None]) -> Callable[..., None]:
     """Give a command the options that say where to read, as a ``Source`` in first place."""
-    shared = inspect.signature(_source, eval_str=True).parameters
+
+    @functools.wraps(command)
+    def closing(source: Source, /, *args: P.args, **options: P.kwargs) -> None:
+        with source:
+            command(source, *args, **options)
+
+    return shares_options(closing, _source)
+
+
+def shares_options(command: Callable[..., None], make: Callable[..., Any]) -> Callable[..., None]:
+    """Add ``make``'s options to a command, which gets what ``make`` gives as its first argument."""
+    shared = inspect.signature(make, eval_str=True).parameters
     own = list(inspect.signature(command, eval_str=True).parameters.values())[1:]
 
     @functools.wraps(command)
     def wrapper(*args: Any, **options: Any) -> None:
-        with _source(**{name: options.pop(name) for name in shared}) as source:
-            command(source, *args, **options)
+        command(make(**{name: options.pop(name) for name in shared}), *args, **options)
 
     parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *shared.values())]
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -64,6 +64,9 @@ RESOLVED = event(
     "request, kind, answer, by, waited_seconds, reason?",
     "The answer was applied. `reason` is content.",
 )
+CANCELLED = event(
+    "run.cancelled", "the attempt", "reason?", "An operator cancelled the run. `reason` is content."
+)
 EXCEPTION = event(
     "exception",
     "a failed span",

@@ -71,6 +71,8 @@ class Attempt:
         self.warnings = ChannelWarnings(self)
         self.stopped: Stop | None = None
         self.cancel_root: Callable[[], None] | None = None
+        self.thread: object = None
+        """The thread that drives it, which therefore cannot wait for it."""
         self.open: dict[Frame, None] = {}
         self.waiters: set[Signal] = set()
         """Tasks in waits that a stop must end."""

@@ -13,24 +13,30 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, Literal, Self, TypeVar, overload
 from weakref import WeakValueDictionary
 
+import anyio
+
 from noetic_otel.errors import UsageError
 from noetic_otel.ledger import values
 from noetic_otel.ledger.exposure import LedgerStats, stats_of
 from noetic_otel.ledger.identity import Digester
 from noetic_otel.ledger.retention import Retention
+from noetic_otel.runtime import control, shutdown
 from noetic_otel.runtime.attempt import Attempt
 from noetic_otel.runtime.definition import Step, definition_of, require_name
 from noetic_otel.runtime.driver import drive, drive_sync
 from noetic_otel.runtime.live import LiveEvent
 from noetic_otel.runtime.operations import Operations
-from noetic_otel.runtime.policy import Budget, require_choice, require_count
+from noetic_otel.runtime.policy import Budget, require_amount, require_choice, require_count
 from noetic_otel.runtime.port import Port
 from noetic_otel.runtime.recovery import recover_abandoned
+from noetic_otel.runtime.signals import forget, watch
 from noetic_otel.runtime.signature import arguments_of
+from noetic_otel.runtime.submission import Submitted, submit
+from noetic_otel.runtime.targets import origin_of
 from noetic_otel.runtime.watcher import Watcher
 from noetic_otel.store import open_store
 from noetic_otel.store.protocol import Store
-from noetic_otel.store.records import Run
+from noetic_otel.store.records import Run, RunStatus
 from noetic_otel.telemetry.content import ContentPolicy, Redactor, capture_from_environment
 from noetic_otel.telemetry.export import Export
 
@@ -56,6 +62,9 @@ class Runtime(Operations):
         legacy_attributes: Also export the attribute names of ``@noetic-tools/core``.
         trace_per: ``"attempt"`` gives each attempt a trace of its own, linked to the last.
         max_crashes: Park a run that has died this many times in a row at one step.
+        signals: Close live attempts before SIGTERM or Ctrl-C takes effect. An application's own
+            handler is left alone either way.
+        shutdown_grace: Seconds that a signal, or ``close``, waits for the steps under way.
     """
 
     def __init__(
@@ -71,7 +80,10 @@ class Runtime(Operations):
         legacy_attributes: bool = False,
         trace_per: Literal["run", "attempt"] = "run",
         max_crashes: float = 5,
+        signals: bool = True,
+        shutdown_grace: float = 5.0,
     ) -> None:
+        require_amount("shutdown_grace", shutdown_grace)
         require_choice("trace_per", trace_per, ("run", "attempt"))
         require_choice("durability", durability, ("process", "full"))
         if max_crashes != math.inf:
@@ -86,6 +98,9 @@ class Runtime(Operations):
         self._strict = strict
         self._trace_per = trace_per
         self._max_crashes = max_crashes
+        self._signals, self._shutdown_grace = signals, shutdown_grace
+        self._endpoint = endpoint
+        self._hurried = False
         capture = capture_from_environment() if capture_content is None else capture_content
         self._content = ContentPolicy(capture, redact)
         self._memory = threading.RLock()
@@ -104,10 +119,12 @@ class Runtime(Operations):
             self._export = Export(
                 self._store, endpoint=endpoint, legacy_attributes=legacy_attributes
             )
-            closing.callback(self._export.close)
+            closing.callback(self._close_export)
             closing.callback(self._watcher.close)
             recover_abandoned(self._store, self._export.committed)
             self._closing = closing.pop_all()
+        if signals:
+            watch(self)
 
     @overload
     async def run(
@@ -189,6 +206,66 @@ class Runtime(Operations):
         run = self._describe(step, args, run_id, session_id, resource_id)
         return drive_sync(self, step, args, run, budget)
 
+    async def resume(
+        self,
+        run_id: str,
+        step: Step | None = None,
+        *,
+        unpark: bool = False,
+        budget: Budget | None = None,
+    ) -> Any:
+        """``run``, with the arguments that the store holds. The step is found by its id.
+
+        ``unpark`` forgets the crashes for which the run was parked.
+        """
+        call = await anyio.to_thread.run_sync(self._stored_call, run_id, step, unpark)
+        return await drive(self, *call, budget)
+
+    def resume_sync(
+        self,
+        run_id: str,
+        step: Step | None = None,
+        *,
+        unpark: bool = False,
+        budget: Budget | None = None,
+    ) -> Any:
+        """``resume``, for code with no event loop."""
+        return drive_sync(self, *self._stored_call(run_id, step, unpark), budget)
+
+    def submit(
+        self,
+        step: Callable[..., Coroutine[Any, Any, T]] | Callable[..., T],
+        /,
+        *args: Any,
+        run_id: str | None = None,
+        session_id: str | None = None,
+        resource_id: str | None = None,
+    ) -> Submitted[T]:
+        """Queue a run for a worker, under the current span. The same call again queues nothing."""
+        return submit(self, self._describe(step, args, run_id, session_id, resource_id))
+
+    def requeue(self, run_id: str, *, unpark: bool = False) -> Submitted[Any]:
+        """Ask the workers for another attempt at a run, such as one that failed."""
+        control.reopen(self, run_id, unpark=unpark, queue=True)
+        return Submitted(self, run_id)
+
+    def cancel(self, run_id: str, *, reason: str | None = None, wait: float = 0) -> RunStatus:
+        """Cancel a run, whichever process has it, and withdraw its requests. Give its status.
+
+        A live run is ``running`` until its steps have unwound and its side effect under way has
+        finished; this blocks for up to ``wait`` seconds for that. An ended run is left as it is.
+        """
+        return control.cancel(self, run_id, reason, wait)
+
+    def interrupt(self) -> None:
+        """Stop this runtime's live attempts, and leave their runs resumable. This does not wait.
+
+        Each ``run`` raises the failure ``interrupted``. It is safe in a signal handler.
+        """
+        self._hurried = True
+        for attempt in shutdown.live_attempts(self):
+            shutdown.interrupt(attempt)
+
     def events(self, run_id: str) -> AsyncIterator[LiveEvent]:
         """The run's live events, from the last 10,000 until its attempt in this process ends."""
         return _follow(self._port(run_id))
@@ -208,15 +285,30 @@ class Runtime(Operations):
         self._store.delete_run(run_id)
 
     def close(self) -> None:
-        """Ship the spans that are left, within a bound, and close the store."""
+        """Interrupt any live attempt, ship the spans that are left, and close the store."""
         self._closed = True
-        self._closing.close()
+        try:
+            shutdown.end_attempts(self)
+        finally:
+            self._closing.close()
+            forget(self)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _close_export(self) -> None:
+        self._export.close(limit=shutdown.SHIP_SECONDS if self._hurried else math.inf)
+
+    def _stored_call(
+        self, run_id: str, step: Step | None, unpark: bool
+    ) -> tuple[Step, tuple[Any, ...], Run]:
+        call = control.call_of(self, self._stored(run_id), step)
+        if unpark:
+            control.reopen(self, run_id, unpark=True, queue=False)
+        return call
 
     def _port(self, run_id: str) -> Port:
         with self._memory:
@@ -249,6 +341,7 @@ class Runtime(Operations):
         run = Run(run_id, definition.id, self._digest(described.json), "queued", 0, now, now)
         run.session_id, run.resource_id = session_id, resource_id
         run.target = signature.target if signature else None
+        run.origin = origin_of(definition)
         # An ignored argument is often a key or a token, which must not be stored.
         if signature is None or not signature.passes_ignored(args):
             with contextlib.suppress(values.Unserialisable):

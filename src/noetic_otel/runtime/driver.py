@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import inspect
+import threading
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import anyio
 
 from noetic_otel.errors import UsageError
+from noetic_otel.runtime import signals
 from noetic_otel.runtime.attempt import Attempt
 from noetic_otel.runtime.concurrency import Shield, current_task, loop_caller, on_event_loop
 from noetic_otel.runtime.definition import Step
-from noetic_otel.runtime.dispatch import invoke
+from noetic_otel.runtime.dispatch import invoke, is_async
 from noetic_otel.runtime.frame import CURRENT
 from noetic_otel.runtime.lifecycle import close_attempt, open_attempt, shoo_strays
 from noetic_otel.runtime.policy import Budget
@@ -27,7 +29,35 @@ _PATIENCE_SECONDS = 0.5
 
 
 async def drive(
-    runtime: Runtime, step: Step, args: tuple[Any, ...], run: Run, budget: Budget | None = None
+    runtime: Runtime,
+    step: Step,
+    args: tuple[Any, ...],
+    run: Run,
+    budget: Budget | None = None,
+    *,
+    unwanted: Callable[[], bool] = lambda: False,
+) -> Any:
+    """``unwanted`` is asked once the attempt is live, for an interrupt that came as it opened."""
+    with signals.listening(runtime) as listener:
+        try:
+            return await _attempt(runtime, step, args, run, budget, unwanted)
+        except GeneratorExit:
+            listener.interruption = None
+            raise
+        finally:
+            if (interruption := listener.interruption) is not None:
+                # To unwind now would cancel the side effects of this loop's other runs.
+                await Shield().run(lambda: _until_set(interruption.settled))
+                interruption.deliver()
+
+
+async def _attempt(
+    runtime: Runtime,
+    step: Step,
+    args: tuple[Any, ...],
+    run: Run,
+    budget: Budget | None,
+    unwanted: Callable[[], bool],
 ) -> Any:
     shield, deadline = Shield(), time.monotonic() + _PATIENCE_SECONDS
 
@@ -43,10 +73,12 @@ async def drive(
     token = CURRENT.set(attempt.top)
     try:
         shield.release()
+        if unwanted():
+            runtime.interrupt()
         with anyio.CancelScope() as cancellable:
             soon = loop_caller()
             attempt.cancel_root = lambda: soon(cancellable.cancel)
-            attempt.top.task = current_task()
+            attempt.top.task, attempt.thread = current_task(), threading.current_thread()
             await call(attempt.port.open, attempt)
             value = await invoke(attempt.top, step, *args)
         if cancellable.cancelled_caught:
@@ -72,7 +104,7 @@ def drive_sync(
     runtime: Runtime, step: Step, args: tuple[Any, ...], run: Run, budget: Budget | None = None
 ) -> Any:
     """A ``def`` root runs in the calling thread, with no event loop."""
-    if inspect.iscoroutinefunction(step) or inspect.iscoroutinefunction(type(step).__call__):
+    if is_async(step):
         if on_event_loop():
             raise UsageError(
                 "RUN_SYNC_IN_EVENT_LOOP",
@@ -80,13 +112,25 @@ def drive_sync(
                 "Write `await runtime.run(...)` here.",
             )
         return anyio.run(drive, runtime, step, args, run, budget)
+    with signals.listening(runtime) as listener:
+        try:
+            return _attempt_sync(runtime, step, args, run, budget)
+        finally:
+            if (interruption := listener.interruption) is not None:
+                interruption.settled.wait()
+                interruption.deliver()
+
+
+def _attempt_sync(
+    runtime: Runtime, step: Step, args: tuple[Any, ...], run: Run, budget: Budget | None
+) -> Any:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while (attempt := _begin(runtime, run, budget, deadline)) is None:
         time.sleep(_POLL_SECONDS * 10)
     value, error = None, None
     token = CURRENT.set(attempt.top)
     try:
-        attempt.top.task = current_task()
+        attempt.top.task, attempt.thread = current_task(), threading.current_thread()
         attempt.port.open(attempt)
         value = step(*args)
     except BaseException as raised:
@@ -100,6 +144,11 @@ def drive_sync(
     if error is not None:
         raise error
     return value
+
+
+async def _until_set(event: threading.Event) -> None:
+    while not event.is_set():
+        await anyio.sleep(_POLL_SECONDS)
 
 
 async def _drain(attempt: Attempt, error: BaseException | None) -> None:
@@ -118,6 +167,9 @@ def _begin(runtime: Runtime, run: Run, budget: Budget | None, deadline: float) -
             return None
         raise
     runtime._live[run.run_id] = attempt
+    runtime._hurried = False
+    if runtime._closed or signals.is_interrupting(runtime):
+        runtime.interrupt()
     runtime._watcher.start()
     return attempt
 
@@ -136,5 +188,10 @@ def enrol(runtime: Runtime, run: Run) -> Run:
 
 
 def _end(attempt: Attempt, value: Any, error: BaseException | None) -> BaseException | None:
-    attempt.runtime._live.pop(attempt.run.run_id, None)
-    return close_attempt(attempt, value, error)
+    live, run_id = attempt.runtime._live, attempt.run.run_id
+    try:
+        return close_attempt(attempt, value, error)
+    finally:
+        # Only now, since a shutdown takes an attempt that is not listed for closed.
+        if live.get(run_id) is attempt:
+            live.pop(run_id, None)

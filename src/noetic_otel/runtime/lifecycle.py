@@ -23,6 +23,7 @@ from noetic_otel.runtime.concurrency import current_task
 from noetic_otel.runtime.frame import Frame
 from noetic_otel.runtime.ledger_spans import note_drops, total_attributes
 from noetic_otel.runtime.policy import Budget
+from noetic_otel.runtime.port import CLOSING
 from noetic_otel.runtime.recovery import recover
 from noetic_otel.store.protocol import Writer
 from noetic_otel.store.records import Decision, Run, RunStatus
@@ -33,13 +34,18 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("noetic_otel")
 
+_PASSING_TROUBLE = ("STORE_UNAVAILABLE", "STORE_LOCKED")
 
-def open_attempt(runtime: Runtime, run_id: str, budget: Budget | None) -> Attempt:
+
+def open_attempt(
+    runtime: Runtime, run_id: str, budget: Budget | None, held: tuple[Writer, Run] | None = None
+) -> Attempt:
+    """``held`` is the run's writer and its recovered row, if the caller has them already."""
     store = runtime._store
-    writer = store.acquire(run_id)
+    writer = held[0] if held else store.acquire(run_id)
     try:
-        run = recover(store, writer, runtime._export.committed)
-        if run.status == "parked" and run.crashes >= runtime._max_crashes:
+        run = held[1] if held else recover(store, writer, runtime._export.committed)
+        if run.status == "parked" and run.crashes and not held:
             raise _parked(run)
         attempt = _open(runtime, writer, replace(run, attempt=run.attempt + 1), budget)
     except BaseException:
@@ -163,8 +169,13 @@ def close_attempt(
     attempt: Attempt, value: Any, error: BaseException | None
 ) -> BaseException | None:
     """End the attempt, and give what ``run`` should raise."""
-    stopped, run, journal = attempt.stopped, attempt.run, attempt.journal
+    run, journal = attempt.run, attempt.journal
     try:
+        if attempt.is_pausing:
+            # Nobody would be left to hear of a cancellation that the watcher has not yet seen.
+            with contextlib.suppress(StoreError):
+                heed_cancellation(attempt)
+        stopped = attempt.stopped
         if stopped is not None and (error is not None or stopped.hard or attempt.top.halted):
             interrupt = isinstance(error, KeyboardInterrupt | SystemExit)
             outcome = "interrupted" if interrupt else stopped.outcome
@@ -184,15 +195,24 @@ def close_attempt(
                     " interrupted, and can be resumed.",
                     run.run_id, len(journal.pending.spans),
                 )  # fmt: skip
-        if outcome == "cancelled" and stopped is not None:
-            with contextlib.suppress(StoreError):
-                attempt.store.request_cancel(run.run_id, None)
     finally:
         attempt.top.ended = True
         journal.seal()
-        attempt.port.close()
+        if attempt.port.attempt in (attempt, None):
+            attempt.port.close()
         attempt.writer.release()
+    if run.status in CLOSING and journal.failure is None:
+        # Only after the release: a cancellation that comes later finds the run idle and ended.
+        with contextlib.suppress(StoreError):
+            if attempt.store.cancel_reason(run.run_id) is not None:
+                attempt.store.request_cancel(run.run_id, None)
     return error
+
+
+def heed_cancellation(attempt: Attempt) -> None:
+    reason = attempt.store.cancel_reason(attempt.run.run_id)
+    if reason is not None:
+        attempt.stop(RunFailure("cancelled", reason), "cancelled", cancel=True)
 
 
 def _conclude(attempt: Attempt, outcome: str, value: Any, error: BaseException | None) -> None:
@@ -204,6 +224,7 @@ def _conclude(attempt: Attempt, outcome: str, value: Any, error: BaseException |
         note_drops(span, "diverged", diverged, journal)
         span.record.attributes[attrs.TOTAL_HELD] = len(ledger.shelf)
         _report_orphans(attempt)
+        run.result = None
         with contextlib.suppress(values.Unserialisable):
             run.result = values.encode(value)
     elif error is not None and outcome in ("failed", "cancelled"):
@@ -211,6 +232,9 @@ def _conclude(attempt: Attempt, outcome: str, value: Any, error: BaseException |
         run.error = kind, type(error).__qualname__, _text_of(error)
         if outcome == "failed":
             span.fail(error)
+        elif kind == "cancelled":
+            reason = journal.content.scrub("reason", run.error[2])
+            span.event(names.CANCELLED, {"reason": reason} if reason else {})
     if outcome == "completed" or (outcome == "cancelled" and attempt.stopped):
         for request in attempt.requests.unanswered():
             request.decision = Decision("withdrawn", "the run's end", time.time())
@@ -218,6 +242,9 @@ def _conclude(attempt: Attempt, outcome: str, value: Any, error: BaseException |
     if not parked and outcome != "interrupted":
         run.crashes, run.crash_path = 0, None
     run.status = "parked" if parked else cast(RunStatus, outcome)
+    if isinstance(error, StoreError) and error.code in _PASSING_TROUBLE:
+        # The run is not at fault, so a worker should take it up again.
+        run.status = "interrupted"
     run.updated_at = time.time()
     journal.pending.run = run
     journal.close(span, outcome)

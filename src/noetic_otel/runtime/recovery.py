@@ -44,15 +44,22 @@ def recover_abandoned(store: Store, on_commit: OnCommit | None = None) -> None:
                 writer.release()
 
 
-def recover(store: Store, writer: Writer, on_commit: OnCommit | None) -> Run:
-    """Give the run as it stands once no attempt is open."""
+def recover(
+    store: Store, writer: Writer, on_commit: OnCommit | None, *, alive: Run | None = None
+) -> Run:
+    """Give the run as it stands once no attempt is open.
+
+    ``alive`` is the run of this writer's own attempt, which a shutdown closes. That is no crash.
+    """
     left = writer.open_attempt()
     if left is None and writer.run.status != "running":
         return writer.run
-    run = replace(writer.run, status="interrupted", updated_at=time.time())
+    run = replace(alive or writer.run, status="interrupted", updated_at=time.time())
     commit = Commit(run=run)
     if left is not None:
         snapshot = store.snapshot(run.run_id)
+        if alive is not None:
+            left.last_sign_ns = max(left.last_sign_ns, time.time_ns())
         end_ns = max([left.last_sign_ns // 1000 * 1000, *(span.start_ns for span in left.spans)])
         for span in reversed(left.spans):
             span.end_ns, span.status, span.resource = end_ns, ERROR, {}
@@ -62,7 +69,8 @@ def recover(store: Store, writer: Writer, on_commit: OnCommit | None) -> Run:
                 span.attributes.update(total_attributes(stats_of(snapshot)))
             commit.closed.append(span.attributes[attrs.SPAN_SEQ])
             commit.spans.append(span)
-        _count_crash(run, left.spans, snapshot)
+        if alive is None:
+            _count_crash(run, left.spans, snapshot)
     writer.commit(commit)
     if on_commit is not None:
         on_commit(run, commit.spans)

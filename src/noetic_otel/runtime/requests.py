@@ -135,6 +135,7 @@ def _ask(
     if earlier:
         latest = earlier[-1]
         spent = latest.applied_to is not None and cause == "unmatched"
+        spent = spent or _no_longer_fits(call, latest)
         if not spent and not (latest.decision and latest.decision.answer == "withdrawn"):
             if latest.decision is None and latest.path != frame.node.path:
                 latest.path, latest.arguments = frame.node.path, call.arguments.json.decode()
@@ -164,6 +165,18 @@ def _ask(
     attempt.journal.pending.sync = True
     call.hooks.on_request(frame, request)
     return request
+
+
+def _no_longer_fits(call: Call, request: Request) -> bool:
+    """A schema cannot hold all of a type's rules. An answer cannot be changed, so ask again."""
+    decision = request.decision
+    if decision is None or decision.answer != "result" or call.step.kind != "code":
+        return False
+    try:
+        results.parse(decision.value or b"null", call.step.signature)
+    except msgspec.MsgspecError:
+        return True
+    return False
 
 
 def _answered(frame: Frame, request: Request, ruling: Ruling) -> bool:

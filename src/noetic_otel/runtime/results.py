@@ -12,10 +12,12 @@ from noetic_otel.runtime.signature import Signature
 
 def parse(json: bytes, signature: Signature | None) -> Any:
     """Raises ``msgspec.MsgspecError`` if it is no JSON, or does not fit."""
+    return parse_as(json, signature.returns if signature else Any)
+
+
+def parse_as(json: bytes, annotation: Any) -> Any:
     try:
-        return msgspec.json.decode(
-            json, type=signature.returns if signature else Any, dec_hook=_build
-        )
+        return msgspec.json.decode(json, type=annotation, dec_hook=_build)
     except TypeError as error:
         raise msgspec.ValidationError(str(error)) from error
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import logging
 import threading
 
-from noetic_otel.errors import NoeticError, RunFailure, StoreError
+from noetic_otel.errors import NoeticError, StoreError
 from noetic_otel.runtime.attempt import Attempt
+from noetic_otel.runtime.lifecycle import heed_cancellation
 
 log = logging.getLogger("noetic_otel")
 
@@ -42,6 +43,8 @@ class Watcher:
                     log.debug("Run %r could not be polled: %s", attempt.run.run_id, error)
                 except NoeticError as error:
                     attempt.stop(error, "failed", cancel=True)
+                except Exception:
+                    log.exception("Run %r could not be polled.", attempt.run.run_id)
 
 
 def _look_after(attempt: Attempt) -> None:
@@ -52,6 +55,4 @@ def _look_after(attempt: Attempt) -> None:
         with attempt.journal.lock:
             attempt.commit()
     if attempt.stopped is None or attempt.is_pausing:
-        reason = attempt.store.cancel_reason(attempt.run.run_id)
-        if reason is not None:
-            attempt.stop(RunFailure("cancelled", reason), "cancelled", cancel=True)
+        heed_cancellation(attempt)

@@ -1,0 +1,221 @@
+"""The commands that load a step's code: ``run``, ``resume`` and ``submit``."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+import shlex
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+import typer
+
+from noetic_otel.cli.operate import STILL_GOING, existing_runtime, request_lines, store_flag
+from noetic_otel.cli.options import JsonOption, StoreOption
+from noetic_otel.cli.settings import Settings, takes_settings
+from noetic_otel.cli.steps import load_root, parse_arguments
+from noetic_otel.cli.terminal import say, say_json, say_lines
+from noetic_otel.errors import RunFailure, RunPaused, UsageError
+
+if TYPE_CHECKING:
+    from noetic_otel.runtime.core import Runtime
+
+PAUSED, FAILED, INTERRUPTED = 4, 5, 130
+
+StepArgument = Annotated[
+    str, typer.Argument(metavar="STEP", help="`module:function` or `path/to/file.py:function`.")
+]
+Arguments = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[JSON]...", help="The step's arguments, in order. A `str` needs no quotes."
+    ),
+]
+RunIdOption = Annotated[
+    str | None, typer.Option("--run-id", metavar="ID", help="The same id again is the same run.")
+]
+SessionOption = Annotated[
+    str | None, typer.Option("--session-id", metavar="ID", help="Groups runs in the trace.")
+]
+
+
+@takes_settings
+def run(
+    settings: Settings,
+    target: StepArgument,
+    arguments: Arguments = None,
+    run_id: RunIdOption = None,
+    session_id: SessionOption = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run a step durably, and print its result as JSON.
+
+    Exit status: 0 completed, 2 bad usage, 4 paused, 5 failed, 130 or 143 interrupted.
+    """
+    from noetic_otel.runtime.core import Runtime
+    from noetic_otel.runtime.driver import drive_sync
+
+    step, origin = load_root(target)
+    args = parse_arguments(step, arguments or [])
+    with Runtime(store, **settings) as runtime:
+        call = runtime._describe(step, args, run_id, session_id)
+        call.origin, call.traceparent = origin, _inherited_trace()
+        _report(runtime, call.run_id, lambda: drive_sync(runtime, step, args, call), store, as_json)
+
+
+@takes_settings
+def resume(
+    settings: Settings,
+    run_id: Annotated[str, typer.Argument(metavar="RUN", help="The run's id.")],
+    target: Annotated[
+        str | None,
+        typer.Option("--step", metavar="STEP", help="Where its step is now, if it has moved."),
+    ] = None,
+    unpark: Annotated[
+        bool, typer.Option("--unpark", help="Forget the crashes for which it was parked.")
+    ] = False,
+    queue: Annotated[
+        bool, typer.Option("--queue", help="Leave it to a worker, and do not run it here.")
+    ] = False,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Resume a run with its stored arguments. This imports the module that started it.
+
+    Exit status: 0 completed, 2 bad usage, 4 paused, 5 failed, 130 or 143 interrupted.
+    """
+    from noetic_otel.runtime.targets import is_file, split_target
+
+    with existing_runtime(store, **settings) as runtime:
+        stored = runtime._stored(run_id)
+        if queue:
+            _report_queued(runtime.requeue(run_id, unpark=unpark).run_id, "queued", as_json)
+            return
+        place = split_target(stored.origin or "")[0]
+        moved = stored.target and is_file(place) and not os.path.exists(place)
+        target = target or (None if moved else stored.origin) or stored.target
+        if target is None:
+            raise UsageError(
+                "UNKNOWN_STEP",
+                f"The store does not say where the step {stored.name!r} is.",
+                "Add --step module:name.",
+            )
+        try:
+            step, _ = load_root(target)
+        except UsageError as error:
+            hint = "Say where the step is with --step." if "UNKNOWN" in error.code else error.hint
+            raise UsageError(error.code, error.message, hint) from None
+        _report(
+            runtime,
+            run_id,
+            lambda: runtime.resume_sync(run_id, step, unpark=unpark),
+            store,
+            as_json,
+        )
+
+
+def submit(
+    target: StepArgument,
+    arguments: Arguments = None,
+    run_id: RunIdOption = None,
+    session_id: SessionOption = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait for the result.")] = False,
+    timeout: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Wait, for at most this long.")
+    ] = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Queue a run for a worker, and print its id. It joins the trace in `$TRACEPARENT`.
+
+    With `--wait`, the exit status is that of `run`, or 6 if the time runs out.
+    """
+    from noetic_otel.runtime import submission
+    from noetic_otel.runtime.core import Runtime
+    from noetic_otel.runtime.policy import require_amount
+
+    limit = math.inf if timeout is None else timeout
+    require_amount("--timeout", limit)
+    step, origin = load_root(target)
+    args = parse_arguments(step, arguments or [])
+    with Runtime(store) as runtime:
+        call = runtime._describe(step, args, run_id, session_id)
+        call.origin, call.traceparent = origin, _inherited_trace()
+        submitted = submission.submit(runtime, call)
+        if wait or timeout is not None:
+            result = submitted.result_sync
+            _report(runtime, call.run_id, lambda: result(limit), store, as_json, watching=True)
+        else:
+            _report_queued(call.run_id, submitted.status, as_json)
+
+
+def _inherited_trace() -> str | None:
+    header = os.environ.get("TRACEPARENT", "").strip()
+    return header if re.fullmatch(r"[0-9a-f-]{55}", header) else None
+
+
+def _report_queued(run_id: str, status: str, as_json: bool) -> None:
+    if as_json:
+        say_json({"run_id": run_id, "status": status})
+    else:
+        say(run_id)
+
+
+def _report(
+    runtime: Runtime,
+    run_id: str,
+    work: Callable[[], Any],
+    store: str | None,
+    as_json: bool,
+    *,
+    watching: bool = False,
+) -> None:
+    """The result goes to standard output, and everything else to standard error."""
+    from noetic_otel.runtime.targets import describe_error
+
+    again = f"noetic-otel resume {shlex.quote(run_id)}{store_flag(store)}"
+    report: dict[str, Any] = {"run_id": run_id}
+    try:
+        report["result"], exit_status = _printable(work()), 0
+        say(f"Run {run_id} ", ("completed", "green"), ".", error=True)
+    except RunPaused:
+        report["pending"], exit_status = runtime.pending(run_id), PAUSED
+        for request in report["pending"]:
+            say_lines([*request_lines(request, store), []], error=True)
+        then = "." if watching else f". Answer, then: {again}"
+        say(f"Run {run_id} is ", ("paused", "yellow"), then, error=True)
+    except (KeyboardInterrupt, SystemExit) as stop:
+        then = "goes on." if watching else f"was interrupted. To go on: {again}"
+        say(f"Run {run_id} {then}", error=True)
+        code = stop.code if isinstance(stop, SystemExit) else INTERRUPTED
+        exit_status = code if isinstance(code, int) and code else FAILED
+    except UsageError:
+        raise
+    except Exception as error:
+        if watching and isinstance(error, TimeoutError):
+            exit_status = STILL_GOING
+            say(str(error), " Is a worker running?", error=True)
+        else:
+            kind = error.kind if isinstance(error, RunFailure) else "step_failed"
+            text = str(error) if isinstance(error, RunFailure) else describe_error(error)
+            report["error"], exit_status = {"kind": kind, "message": text}, FAILED
+            say(f"Run {run_id} ", ("did not complete", "red"), f": {text}", error=True)
+    if as_json:
+        say_json(report | {"status": runtime._stored(run_id).status})
+    elif "result" in report:
+        say_json(report["result"])
+    if exit_status:
+        raise typer.Exit(exit_status)
+
+
+def _printable(value: Any) -> Any:
+    def plain(part: Any) -> Any:
+        return part.model_dump(mode="json") if hasattr(part, "model_dump") else str(part)
+
+    try:
+        return msgspec.Raw(msgspec.json.encode(value, enc_hook=plain))
+    except (TypeError, ValueError, RecursionError):
+        return repr(value)

@@ -1,0 +1,243 @@
+"""The commands that answer and stop runs. None of them loads a run's code."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+import typer
+
+from noetic_otel.cli.options import JsonOption, StoreOption
+from noetic_otel.cli.terminal import Line, safe, say, say_json, say_lines
+from noetic_otel.cli.words import duration, many
+
+if TYPE_CHECKING:
+    from noetic_otel.runtime.core import Runtime
+    from noetic_otel.runtime.decisions import Pending
+    from noetic_otel.runtime.operations import Operations
+
+STILL_GOING = 6
+_LONGEST_VALUE = 2000
+
+RequestArgument = Annotated[
+    str, typer.Argument(metavar="ID", help="A request's id, from `noetic-otel pending`.")
+]
+ByOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Who decides. Default: your user name.")
+]
+ReasonOption = Annotated[str | None, typer.Option(metavar="TEXT", help="Why.")]
+
+
+def pending(
+    run_id: Annotated[str | None, typer.Argument(metavar="RUN", help="Only this run's.")] = None,
+    store: StoreOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """List what waits for a person: approvals, and side effects that may have happened."""
+    from noetic_otel.runtime.decisions import has_expired
+
+    with _operations(store) as operations:
+        if run_id is not None:
+            operations._stored(run_id)
+        requests = operations.pending(run_id)
+        lapsed = sorted({r.run_id for r in operations._store.pending(run_id) if has_expired(r)})
+    if as_json:
+        say_json(requests)
+        return
+    for request in requests:
+        say_lines([*request_lines(request, store), []])
+    count = len(requests)
+    say(f"{many(count, 'request')} wait{'s' * (count == 1)}." if count else "Nothing is pending.")
+    for expired in lapsed:
+        say(
+            f"A request of {expired} has expired, which counts as a denial. ", _next(expired, store)
+        )
+
+
+def approve(
+    request_id: RequestArgument,
+    by: ByOption = None,
+    reason: ReasonOption = None,
+    store: StoreOption = None,
+) -> None:
+    """Let a step that needs approval run, with the arguments that `pending` shows."""
+    with _operations(store) as operations:
+        operations.approve(request_id, by=by, reason=reason)
+        _confirm(operations, request_id, "Approved", store)
+
+
+def deny(
+    request_id: RequestArgument,
+    by: ByOption = None,
+    reason: ReasonOption = None,
+    store: StoreOption = None,
+) -> None:
+    """Refuse a step that needs approval. Its call fails as `approval_denied`."""
+    with _operations(store) as operations:
+        operations.deny(request_id, by=by, reason=reason)
+        _confirm(operations, request_id, "Denied", store)
+
+
+def resolve(
+    request_id: RequestArgument,
+    rerun: Annotated[
+        bool, typer.Option("--rerun", help="It did not happen: run it, under the same key.")
+    ] = False,
+    abandon: Annotated[
+        bool, typer.Option("--abandon", help="Do not run it: its call fails as `abandoned`.")
+    ] = False,
+    result: Annotated[
+        str | None, typer.Option(metavar="JSON", help="It happened, and gave this value.")
+    ] = None,
+    by: ByOption = None,
+    reason: ReasonOption = None,
+    store: StoreOption = None,
+) -> None:
+    """Say what became of a side effect that may have happened.
+
+    First look in the system that the step writes to. An answer cannot be taken back.
+    """
+    given: Any = msgspec.UNSET if result is None else msgspec.Raw(os.fsencode(result))
+    with _operations(store) as operations:
+        operations.resolve(
+            request_id, rerun=rerun, abandon=abandon, result=given, by=by, reason=reason
+        )
+        _confirm(operations, request_id, "Resolved", store)
+
+
+def cancel(
+    run_id: Annotated[str, typer.Argument(metavar="RUN", help="The run's id.")],
+    reason: ReasonOption = None,
+    wait: Annotated[
+        float, typer.Option(metavar="SECONDS", help="How long to wait for a live run to stop.")
+    ] = 10.0,
+    store: StoreOption = None,
+) -> None:
+    """Cancel a live, queued or paused run, and withdraw its requests.
+
+    A side effect under way is left to finish. Exit status 6: the run is still stopping.
+    """
+    with existing_runtime(store) as runtime:
+        before = runtime._stored(run_id).status
+        status = runtime.cancel(run_id, reason=reason, wait=wait)
+    if status == "running":
+        say(f"Run {run_id} has been told, and stops when its present step allows.")
+        raise typer.Exit(STILL_GOING)
+    if status == "cancelled" and before != status:
+        say(f"Cancelled run {run_id}.")
+    else:
+        say(f"Run {run_id} had already ended: {status}.")
+
+
+def request_lines(request: Pending, store: str | None) -> Iterator[Line]:
+    now = time.time()
+    age = f"waiting {duration(max(0.0, now - request.created_at))}"
+    if request.expires_at is not None and request.expires_at != float("inf"):
+        age += f", expires in {duration(max(0.0, request.expires_at - now))}"
+    yield [(request.id, "bold"), "  ", (request.kind, "yellow"), "  ", (age, "dim")]
+    yield ["  ", request.question]
+    facts = [("run", request.run_id), ("path", request.path)]
+    for name, value in request.arguments.items():
+        facts.append(("argument", f"{name} = {_shorten(_show(value))}"))
+    if request.idempotency_key is not None:
+        facts.append(("key", request.idempotency_key))
+    if request.result_schema:
+        facts.append(("returns", _shorten(_form(request.result_schema, request.result_schema))))
+    for label, text in facts:
+        yield ["  ", (f"{label:<10}", "dim"), text]
+    if request.kind == "approval":
+        answers = [("approve", "", ""), ("deny", "", "")]
+    else:
+        answers = [
+            ("resolve", " --result JSON", "it happened"),
+            ("resolve", " --rerun", "it did not; run it"),
+            ("resolve", " --abandon", "fail the step"),
+        ]
+    for verb, flag, meaning in answers:
+        line = f"noetic-otel {verb} {request.id}{store_flag(store)}{flag:<14}"
+        yield ["  ", (line, "cyan"), (f"  # {meaning}" if meaning else "", "dim")]
+
+
+def store_flag(store: str | None) -> str:
+    """A URL may hold a password, so it is never echoed."""
+    return "" if store is None else f" --store {'URL' if '://' in store else shlex.quote(store)}"
+
+
+@contextmanager
+def existing_runtime(location: str | None, **options: Any) -> Iterator[Runtime]:
+    """A mistyped path is an error here, not a new, empty store."""
+    from noetic_otel.runtime.core import Runtime
+    from noetic_otel.store import open_store
+
+    durability = options.pop("durability", "process")
+    store = open_store(location, durability=durability, create=False)
+    with closing(store), Runtime(store, **options) as runtime:
+        yield runtime
+
+
+@contextmanager
+def _operations(location: str | None) -> Iterator[Operations]:
+    from noetic_otel.runtime.operations import Operations
+    from noetic_otel.runtime.recovery import open_recovered
+
+    with closing(open_recovered(location)) as store:
+        yield Operations(store)
+
+
+def _confirm(operations: Operations, request_id: str, verb: str, store: str | None) -> None:
+    request = operations._store.get_request(request_id)
+    assert request is not None
+    say(f"{verb} {request.step_id} in run {request.run_id}.")
+    if others := operations.pending(request.run_id):
+        say(f"The run also waits for {', '.join(other.id for other in others)}.")
+    else:
+        say(_next(request.run_id, store))
+
+
+def _next(run_id: str, store: str | None) -> str:
+    return f"A worker will go on, or: noetic-otel resume {shlex.quote(run_id)}{store_flag(store)}"
+
+
+def _shorten(text: str) -> str:
+    """An approver must never take a part for the whole."""
+    if len(text) <= _LONGEST_VALUE:
+        return text
+    hidden = len(text) - _LONGEST_VALUE + 1
+    return f"{safe(text, _LONGEST_VALUE)} ({hidden:,} more characters: --json shows them)"
+
+
+def _show(value: Any) -> str:
+    """A stored value, with each tagged part as ``Type(content)``."""
+    if isinstance(value, list):
+        return f"[{', '.join(map(_show, value))}]"
+    if not isinstance(value, dict):
+        return msgspec.json.encode(value).decode()
+    if "$" in value:
+        name = str(value.get("type", value["$"])).rpartition(":")[2]
+        return f"{name}({_show(value.get('v'))})"
+    return "{" + ", ".join(f"{_show(key)}: {_show(part)}" for key, part in value.items()) + "}"
+
+
+def _form(schema: Any, root: dict[str, Any], depth: int = 0) -> str:
+    """A JSON Schema as the outline of a value that fits it."""
+    if not isinstance(schema, dict) or depth > 8:
+        return "…"
+    if "$ref" in schema:
+        return _form(root.get("$defs", {}).get(schema["$ref"].rpartition("/")[2]), root, depth + 1)
+    if "enum" in schema:
+        return " | ".join(map(_show, schema["enum"]))
+    if "anyOf" in schema:
+        return " | ".join(_form(choice, root, depth + 1) for choice in schema["anyOf"])
+    if "properties" in schema:
+        fields = schema["properties"].items()
+        return "{" + ", ".join(f'"{k}": {_form(v, root, depth + 1)}' for k, v in fields) + "}"
+    if "prefixItems" in schema:
+        return f"[{', '.join(_form(item, root, depth + 1) for item in schema['prefixItems'])}]"
+    if schema.get("items"):
+        return f"[{_form(schema['items'], root, depth + 1)}, …]"
+    return str(schema.get("format") or schema.get("type", "any"))

@@ -1,0 +1,82 @@
+"""The ``worker`` command."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import threading
+import time
+from typing import Annotated
+
+import typer
+
+from noetic_otel.cli.options import StoreOption
+from noetic_otel.cli.settings import Settings, takes_settings
+from noetic_otel.cli.steps import load_root
+from noetic_otel.cli.terminal import say
+
+
+@takes_settings
+def worker(
+    settings: Settings,
+    targets: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="MODULE...",
+            help="A module or file, for all its steps; or `module:function`, for one.",
+        ),
+    ],
+    concurrency: Annotated[int, typer.Option(metavar="N", help="The most runs at once.")] = 8,
+    drain: Annotated[
+        float, typer.Option(metavar="SECONDS", help="How long runs get to finish after SIGTERM.")
+    ] = 20.0,
+    poll: Annotated[
+        float, typer.Option(metavar="SECONDS", help="How often to look while there is no work.")
+    ] = 0.25,
+    until_idle: Annotated[
+        bool, typer.Option("--until-idle", help="Exit once there is nothing to take.")
+    ] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", help="Log the tracebacks of failed runs.")
+    ] = False,
+    store: StoreOption = None,
+) -> None:
+    """Run what is submitted, and resume runs that are answered or whose process died.
+
+    Start as many as you like: on one machine with SQLite, or anywhere with PostgreSQL.
+    """
+    from noetic_otel.runtime.core import Runtime
+    from noetic_otel.runtime.targets import load_module, offered_steps, split_target
+    from noetic_otel.runtime.worker import Worker, log
+
+    steps = []
+    for target in targets:
+        if split_target(target)[1] or (os.path.isfile(target) and not target.endswith(".py")):
+            steps.append(load_root(target)[0])
+        else:
+            steps += offered_steps(load_module(target)).values()
+    log.setLevel(logging.DEBUG if verbose else logging.INFO)
+    handler, ours = _Lines(), logging.getLogger("noetic_otel")
+    if not ours.hasHandlers():
+        ours.addHandler(handler)
+    try:
+        with Runtime(store, **settings) as runtime:
+            working = Worker(runtime, steps, concurrency=concurrency, drain=drain, poll=poll)
+            working.run_sync(until_idle=until_idle)
+    finally:
+        ours.removeHandler(handler)
+    if working._active:
+        # Steps that outstayed the shutdown hold threads, which a normal exit would wait for.
+        sys.stdout.flush()
+        exiting = threading.Timer(1, os._exit, [0])
+        exiting.daemon = True
+        exiting.start()
+
+
+class _Lines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        style = "yellow" if record.levelno >= logging.WARNING else ""
+        moment = time.strftime("%Y-%m-%d %H:%M:%S ", time.localtime(record.created))
+        for line in self.format(record).split("\n") if record.exc_info else [record.getMessage()]:
+            say((moment, "dim"), (line, style), error=True)

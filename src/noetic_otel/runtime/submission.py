@@ -1,0 +1,104 @@
+"""Runs that are left for a worker, and the wait for their results."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import anyio
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from noetic_otel.errors import RunFailure, RunPaused, UsageError
+from noetic_otel.ledger import values
+from noetic_otel.runtime.control import require_arguments
+from noetic_otel.runtime.driver import enrol
+from noetic_otel.runtime.policy import require_amount
+from noetic_otel.store.records import Run, RunStatus
+
+if TYPE_CHECKING:
+    from noetic_otel.runtime.core import Runtime
+
+T = TypeVar("T")
+
+_NOT_YET: Any = object()
+
+
+def submit(runtime: Runtime, run: Run) -> Submitted[Any]:
+    require_arguments(run)
+    carrier: dict[str, str] = {}
+    TraceContextTextMapPropagator().inject(carrier)
+    run.traceparent, run.submitted = run.traceparent or carrier.get("traceparent"), True
+    enrol(runtime, run)
+    return Submitted(runtime, run.run_id)
+
+
+class Submitted(Generic[T]):
+    """A run as the store sees it, whichever process runs it. Waiting never affects the run."""
+
+    def __init__(self, runtime: Runtime, run_id: str) -> None:
+        self._runtime = runtime
+        self.run_id = run_id
+
+    def __repr__(self) -> str:
+        return f"Submitted({self.run_id!r})"
+
+    @property
+    def status(self) -> RunStatus:
+        return self._runtime._stored(self.run_id).status
+
+    async def result(self, timeout: float = math.inf) -> T:
+        """Wait for the run's value.
+
+        Raises ``RunPaused`` while it needs a person's answer, ``RunFailure`` if it failed, was
+        cancelled or is parked, and ``TimeoutError``. Any of these may be followed by another wait.
+        """
+        for pause in self._pauses(timeout):
+            await anyio.sleep(pause)
+            if (value := await anyio.to_thread.run_sync(self._look)) is not _NOT_YET:
+                return value
+        raise self._too_long(timeout)
+
+    def result_sync(self, timeout: float = math.inf) -> T:
+        """``result``, for code with no event loop."""
+        for pause in self._pauses(timeout):
+            time.sleep(pause)
+            if (value := self._look()) is not _NOT_YET:
+                return value
+        raise self._too_long(timeout)
+
+    def _pauses(self, timeout: float) -> Iterator[float]:
+        require_amount("timeout", timeout)
+        deadline, pause = time.monotonic() + timeout, 0.01
+        yield 0.0
+        while (left := deadline - time.monotonic()) > 0:
+            yield min(pause, left)
+            pause = min(pause * 1.5, 0.5)
+
+    def _too_long(self, timeout: float) -> TimeoutError:
+        return TimeoutError(f"Run {self.run_id!r} has not ended after {timeout:g} s. It goes on.")
+
+    def _look(self) -> T:
+        run = self._runtime._stored(self.run_id)
+        if run.status == "completed":
+            return _value_of(run)  # type: ignore[no-any-return]
+        if run.status == "paused" and (waiting := self._runtime.pending(self.run_id)):
+            raise RunPaused(self.run_id, [request.id for request in waiting])
+        if run.status in ("failed", "cancelled", "parked"):
+            kind, error_type, message = run.error or (run.status, "", "")
+            if error_type != RunFailure.__name__:
+                message = f"{error_type}: {message}".strip(": ")
+            raise RunFailure(kind, message, run_id=self.run_id, error_type=error_type)
+        return _NOT_YET  # type: ignore[no-any-return]
+
+
+def _value_of(run: Run) -> Any:
+    try:
+        if run.result is not None:
+            return values.decode(run.result)
+        problem = "has no encoding, so it was not stored", "Return a value that a step can record."
+    except values.Undecodable as error:
+        problem = f"cannot be read here: {error}", "Import the module that defines its type."
+    message = f"Run {run.run_id!r} completed, but its result {problem[0]}."
+    raise UsageError("RESULT_UNREADABLE", message, problem[1])
