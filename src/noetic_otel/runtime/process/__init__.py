@@ -1,0 +1,1 @@
+"""Child processes that run steps' functions. ``runtime.placement`` says how they fit in."""

@@ -1,0 +1,75 @@
+"""What the two processes tell each other of frames and calls."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from noetic_otel.errors import UsageError
+from noetic_otel.runtime.definition import Call, Definition, definition_of
+from noetic_otel.runtime.frame import Frame
+from noetic_otel.runtime.process import wire
+from noetic_otel.runtime.signature import Arguments, Signature
+
+_OPTIONS = ("version", "durable", "idempotent", "retry", "timeout", "approval_expiry")
+
+
+class FrameFacts(NamedTuple):
+    """What never changes about a frame, so that the child need not ask."""
+
+    number: int
+    run_id: str
+    attempt: int
+    path: str
+    state: int
+    """Equal for frames that share their state."""
+    trace_id: str
+    span_id: str
+    sampled: bool
+    capture: bool
+
+    @classmethod
+    def of(cls, number: int, frame: Frame) -> FrameFacts:
+        run, span = frame.attempt.run, frame.span.record
+        return cls(
+            number, run.run_id, run.attempt, frame.node.path, id(frame.state), span.trace_id,
+            span.span_id, run.sampled, frame.attempt.journal.content.capture,
+        )  # fmt: skip
+
+
+class CallFacts(NamedTuple):
+    """A call that a child makes. Its arguments stay there; only their description crosses."""
+
+    address: wire.Address
+    options: dict[str, Any]
+    source: str
+    arguments: Arguments
+    key: str | None
+    durable: bool
+    needs_approval: bool
+
+    @classmethod
+    def of(cls, call: Call) -> CallFacts:
+        step = call.step
+        assert step.signature is not None
+        return cls(
+            wire.address_of(step), {name: getattr(step, name) for name in _OPTIONS},
+            step.signature.source, call.arguments, call.key, call.durable, call.needs_approval,
+        )  # fmt: skip
+
+    def call(self) -> Call:
+        return Call(self._definition(), self.arguments, self.key, self.durable, self.needs_approval)
+
+    def _definition(self) -> Definition:
+        try:
+            return definition_of(wire.find(self.address))
+        except UsageError:
+            # It was defined inside a function, so it exists only in the child.
+            signature = Signature(lambda: None)
+            signature.source = self.source
+            return Definition(self.address.id, signature=signature, **self.options)
+
+
+@dataclasses.dataclass
+class Kept:
+    """The answer to a call that ended as its function did: the child has the original."""

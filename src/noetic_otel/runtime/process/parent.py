@@ -1,0 +1,292 @@
+"""The runtime's side of a child process: start it, do what it asks, and see that it ends."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import itertools
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+from weakref import WeakValueDictionary
+
+import anyio
+
+from noetic_otel.errors import RunFailure, UsageError
+from noetic_otel.runtime.concurrency import Shield, current_task
+from noetic_otel.runtime.dispatch import Inside, dispatch, dispatch_sync
+from noetic_otel.runtime.frame import Frame
+from noetic_otel.runtime.placement import PLACE, Work
+from noetic_otel.runtime.process import wire
+from noetic_otel.runtime.process.calls import CallFacts, FrameFacts, Kept
+from noetic_otel.runtime.process.link import CLOSED, Link, Message
+
+GRACE_SECONDS = 1.0
+"""How long a child gets to unwind once cancelled, and again to exit, before it is killed."""
+_POLL_SECONDS = 0.25
+_START = (
+    "import sys; sys.path[:] = sys.argv[2:];"
+    " from noetic_otel.runtime.process.child import main; main(int(sys.argv[1]))"
+)
+
+
+async def hosting(frame: Frame, work: Callable[[], Awaitable[Any]]) -> Any:
+    """Do the work with a new process for the steps below the frame.
+
+    It has a task of its own, so that this one is free to kill a child that ignores cancellation.
+    """
+    backend = "asyncio" if asyncio._get_running_loop() else "trio"
+    value, error, done, shield = None, None, anyio.Event(), Shield()
+
+    async def run() -> None:
+        nonlocal value, error
+        task, frame.task = frame.task, current_task()
+        try:
+            value = await work()
+        except BaseException as raised:
+            error = raised
+        frame.task = task
+        done.set()
+
+    with _placed(frame, backend) as process:
+        async with anyio.create_task_group() as group:
+            group.start_soon(process.link.serve)
+            group.start_soon(run)
+            try:
+                await done.wait()
+            finally:
+                group.cancel_scope.cancel()
+                await shield.in_thread(process.close)
+    shield.release()
+    if error is not None:
+        raise error
+    return value
+
+
+@contextlib.contextmanager
+def hosting_sync(frame: Frame) -> Iterator[Subprocess]:
+    with _placed(frame, "asyncio") as process:
+        server = threading.Thread(target=anyio.run, args=(process.link.serve,), daemon=True)
+        server.start()
+        try:
+            yield process
+        finally:
+            process.close()
+            server.join()
+
+
+@contextlib.contextmanager
+def _placed(frame: Frame, backend: str) -> Iterator[Subprocess]:
+    if os.name != "posix":
+        raise UsageError(
+            "SUBPROCESS_UNSUPPORTED", "subprocess needs Linux or macOS.", "Run the step in process."
+        )
+    ambient, process = frame.ambient, Subprocess(frame, backend)
+    frame.ambient = {**ambient, PLACE: process}
+    try:
+        yield process
+    finally:
+        frame.ambient = ambient
+
+
+class Subprocess:
+    def __init__(self, host: Frame, backend: str) -> None:
+        ours, theirs = socket.socketpair()
+        for end in (ours, theirs):
+            end.setblocking(True)
+        self.link = Link(Connection(ours.detach()), self._prepare, self._lost)
+        self._host = host
+        self._frames: WeakValueDictionary[int, Frame] = WeakValueDictionary()
+        self._numbers = itertools.count()
+        self._side_effects: set[Frame] = set()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._fate = "could not be started"
+        self._dismissed = False
+        self._reader = threading.Thread(
+            target=self._keep, args=(theirs,), name="noetic-subprocess", daemon=True
+        )
+        self._reader.start()
+        with contextlib.suppress(OSError):
+            self.link.connection.send((os.getpid(), backend, sys.argv, wire.where_main_is()))
+
+    def run(self, frame: Frame, work: Work) -> Any:
+        with self._running(frame, wire.dump(work)) as ask:
+            return self.link.ask(ask)
+
+    async def run_async(self, frame: Frame, work: Work) -> Any:
+        with self._running(frame, wire.dump(work)) as ask:
+            return await self.link.ask_async(ask)
+
+    def close(self) -> None:
+        """End the process. A side effect under way is waited for: cut off, it would be in doubt."""
+        deadline = time.monotonic() + GRACE_SECONDS
+        while self._side_effects or (self.link.waiting and time.monotonic() < deadline):
+            time.sleep(0.005)
+        self._dismissed = True
+        if not self.link.waiting:
+            self.link.send(CLOSED)
+            self._reader.join(GRACE_SECONDS)
+        while self._reader.is_alive():
+            self._kill()
+            self._reader.join(_POLL_SECONDS)
+        self.link.connection.close()
+
+    def _kill(self) -> None:
+        if self._process is not None and self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    def _keep(self, theirs: socket.socket) -> None:
+        """Linux kills the child when the thread that started it ends, so this one starts it."""
+        try:
+            with theirs:
+                paths = [os.path.abspath(path) for path in sys.path]
+                # In a session of its own, Ctrl-C reaches the child only as a cancellation.
+                process = self._process = subprocess.Popen(
+                    [sys.executable, "-c", _START, str(theirs.fileno()), *paths],
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,
+                )
+            self._read(process)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(GRACE_SECONDS)
+            self._kill()
+            code = process.wait()
+            self._fate = (
+                f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with status {code}"
+            )
+        except OSError as error:
+            self._fate = f"could not be started: {error.strerror}"
+        finally:
+            self.link.close()
+
+    def _read(self, process: subprocess.Popen[bytes]) -> None:
+        connection = self.link.connection
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                if connection.poll(_POLL_SECONDS):
+                    self.link.route(connection.recv())
+                elif process.poll() is not None:
+                    # Something that it forked still holds the socket open.
+                    return
+
+    def _lost(self) -> BaseException:
+        if self._dismissed:
+            return asyncio.CancelledError()
+        return RunFailure(
+            "step_failed",
+            f"Its subprocess {self._fate}.",
+            step_id=self._host.step_id,
+            returncode=self._process.returncode if self._process else None,
+        )
+
+    @contextlib.contextmanager
+    def _running(
+        self, frame: Frame, payload: bytes = b"", within: int | None = None
+    ) -> Iterator[Message]:
+        number = next(self._numbers)
+        self._frames[number] = frame
+        if frame.guard is frame and frame is not self._host:
+            self._side_effects.add(frame)
+        try:
+            yield Message("ask", 0, payload, FrameFacts.of(number, frame), within=within)
+        finally:
+            self._side_effects.discard(frame)
+
+    @contextlib.contextmanager
+    def _prepare(self, message: Message) -> Iterator[Callable[[], Any]]:
+        number, own_task = message.frame
+        frame = self._frames.get(number)
+        if frame is None:
+            raise UsageError(
+                "STEP_AFTER_PARENT",
+                "A task in a subprocess used the run after its step had ended.",
+                "Await every task that a step starts before it returns.",
+            )
+        function = wire.load(message.payload)
+        if isinstance(function, CallFacts):
+            serve = self._dispatch if message.awaited else self._dispatch_sync
+            function = functools.partial(serve, frame, function, message.number)
+        # Whether a call comes from its parent's own task decides how it is matched on resume.
+        task = frame.task
+        if own_task:
+            frame.task = current_task()
+        try:
+            with Inside(frame):
+                yield function
+        finally:
+            if own_task:
+                frame.task = task
+
+    def _dispatch_sync(self, parent: Frame, facts: CallFacts, number: int) -> Any:
+        outcome = _Outcome()
+
+        def body(frame: Frame) -> Any:
+            with self._running(frame, within=number) as ask, outcome.watch():
+                return outcome.take(self.link.ask(ask))
+
+        with outcome.unless_its_own():
+            return outcome.answer(dispatch_sync(parent, facts.call(), body))
+        return Kept()
+
+    async def _dispatch(self, parent: Frame, facts: CallFacts, number: int) -> Any:
+        outcome = _Outcome()
+
+        async def body(frame: Frame) -> Any:
+            with self._running(frame, within=number) as ask, outcome.watch():
+                return outcome.take(await self.link.ask_async(ask))
+
+        with outcome.unless_its_own():
+            return outcome.answer(await dispatch(parent, facts.call(), body))
+        return Kept()
+
+
+class _Outcome:
+    """How a function in the child last ended. What it gave or raised need not cross back."""
+
+    def __init__(self) -> None:
+        self._last: object = self
+
+    def take(self, reply: tuple[str, bytes]) -> Any:
+        name, pickled = reply
+        try:
+            self._last = wire.load(pickled)
+        except UsageError:
+            # The ledger finds no encoding for this, and says so under the real type's name.
+            self._last = type(name, (), {})()
+        return self._last
+
+    def answer(self, value: Any) -> Any:
+        return Kept() if value is self._last else value
+
+    @contextlib.contextmanager
+    def watch(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._last = error
+            raise
+
+    @contextlib.contextmanager
+    def unless_its_own(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if error is not self._last:
+                raise
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
