@@ -32,7 +32,8 @@ def test_the_examples_run(page, tmp_path):
     script.write_text("\n\n".join(block for block in blocks(page) if not is_excerpt(block)))
 
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    run = dict(cwd=tmp_path, env=os.environ | {"PATH": path}, capture_output=True, text=True)
+    environment = os.environ | {"PATH": path}
+    run = {"cwd": tmp_path, "env": environment, "capture_output": True, "text": True}
     done = subprocess.run([sys.executable, script], **run)
     if page.name == "README.md":
         assert done.returncode == -9, done.stderr

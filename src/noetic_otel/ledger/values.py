@@ -64,6 +64,10 @@ def describe(value: Any, *, identities: bool = False) -> Any:
         return _describe(value, identities)
     except RecursionError:
         raise Unserialisable("it contains itself, or is nested too deeply") from None
+    except Unserialisable:
+        raise
+    except Exception as error:
+        raise Unserialisable(f"reading it raised {type(error).__name__}") from error
 
 
 def dump(described: Any) -> bytes:
@@ -116,8 +120,6 @@ def _describe_instance(value: Any, identities: bool) -> Any:
         if shape != "model":
             raise
         shape, content = "validated", _validated(value)
-    except AttributeError:
-        raise Unserialisable(f"a field of {cls.__qualname__} is unset") from None
     return {"$": shape, "type": classes.name_of(cls), "v": content}
 
 

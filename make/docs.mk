@@ -1,0 +1,4 @@
+.PHONY: reference
+
+reference: $(DEV)
+	$(BIN)/python -m scripts.reference
