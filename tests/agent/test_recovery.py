@@ -1,8 +1,10 @@
 """Recovery from every prefix of a log, and from a real SIGKILL at every commit and event."""
 
+import contextlib
 import itertools
 import os
 import signal
+import sqlite3
 import traceback
 import warnings
 
@@ -300,3 +302,15 @@ def test_killed_before_the_terminal_with_one_entry_kept(tmp_path):
     assert world.notes() == before
     assert [span.name for span in replays] == ["replay chat", "replay read", "replay chat"]
     assert replays[0].attributes["noetic.replay.saved_input_tokens"] == 1
+
+
+def test_receipts_rebuild_a_log_that_is_gone(tmp_path, unbroken):
+    world = World(tmp_path, STORY)
+    assert world.killed(after_commit=lambda _, stored: b"end_turn" in stored)
+    with contextlib.closing(sqlite3.connect(tmp_path / "store.db")) as database, database:
+        assert database.execute("DELETE FROM noetic_logs").rowcount
+    before = world.notes("ran") + world.notes("model")
+    with world.harness() as harness:
+        harness.run(world.agent(), "go")
+        assert harness.log().messages() == unbroken.messages()
+    assert world.notes("ran") + world.notes("model") == before

@@ -314,6 +314,15 @@ def test_cancellation_from_above_and_the_next_attempt(harness):
     assert len(harness.events("user_input")) == 1
 
 
+def test_cancelling_the_run_cuts_the_stream_and_ends_the_log(harness):
+    def script(_):
+        harness.store.request_cancel("r", "enough")
+        return Reply("never", delay=600)
+
+    assert fails(harness, Agent("a", ScriptedModel(script))).kind == "cancelled"
+    assert [(t.outcome, t.by) for t in harness.events("terminal")] == [("aborted", "parent")]
+
+
 def test_a_profile_hides_tools(harness, note, ran):
     read = tool(lambda: "text", name="read")
     options = {"tools": [read, note], "profiles": [Profile("read", ["read"])]}

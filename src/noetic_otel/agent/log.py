@@ -73,7 +73,8 @@ class EventLog:
                     "LOG_INVALID",
                     f"Line {number} of the log{f' {name!r}' if name else ''} should be the event"
                     f" with seq {len(log)}, but: {error}.",
-                    "A log is UTF-8 JSON Lines, whole and in order. Export it again.",
+                    "A log is UTF-8 JSON Lines, whole and in order. Export it again, or restore"
+                    " the store that holds it.",
                 ) from error
             log.append(event)
         return log

@@ -26,6 +26,7 @@ from noetic_otel.runtime.concurrency import current_task
 from noetic_otel.runtime.definition import Call, Definition, register, require_name
 from noetic_otel.runtime.dispatch import dispatch, dispatch_sync
 from noetic_otel.runtime.frame import CURRENT, Frame, current_frame
+from noetic_otel.runtime.placement import forwarded
 from noetic_otel.runtime.policy import Retry
 from noetic_otel.runtime.signature import Signature
 
@@ -54,7 +55,7 @@ class ToolContext:
 
     @property
     def messages(self) -> tuple[Message, ...]:
-        """What the model was shown on the turn that made this call."""
+        """The conversation so far. A call shows only once it has its result."""
         return self._run.view() if self._run else ()
 
     def progress(self, value: Any) -> None:
@@ -211,6 +212,7 @@ class Tool:
         answer.close()
         return last
 
+    @forwarded
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Called from code, a tool is an ordinary step: it gives its value, or raises."""
         arguments, parent, call = self._direct(args, kwargs)
@@ -245,6 +247,7 @@ class Tool:
 
 
 class _AsyncTool(Tool):
+    @forwarded
     async def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments, parent, call = self._direct(args, kwargs)
         if parent is None:
