@@ -1,10 +1,15 @@
 import os
 import time
+from functools import partial
 
+import anyio
 import pytest
 
+from noetic_otel import Runtime, schedule, step
+from noetic_otel.agent import Agent
 from noetic_otel.conventions import attrs
 from noetic_otel.errors import UsageError
+from noetic_otel.models import ScriptedModel
 from noetic_otel.store import open_store
 from noetic_otel.store.pruning import prune
 from noetic_otel.store.records import Commit, Entry, LogLine, Run, Start, Tally
@@ -118,6 +123,63 @@ def test_a_live_schedules_old_settled_ticks_go_with_all_under_them(store):
     writer.commit(Commit(spans=[later]))
     assert ids(store.spans("a")) == ids([*kept, later])
     assert ids(store.outbox.take(["a"], 1000, 10**9)[0].spans) == ids([*kept, later])
+
+
+def test_a_real_schedule_resumes_after_its_ticks_are_pruned(store):
+    seen = []
+
+    @step
+    async def count(stop_at: int) -> None:
+        seen.append(len(seen))
+        if len(seen) % stop_at == 0:
+            await anyio.sleep_forever()
+
+    async def run_until_stuck(runtime, ticks):
+        async with anyio.create_task_group() as group:
+            job = schedule("poll", count, interval=0)
+            group.start_soon(partial(runtime.run, job, 6, run_id="a"))
+            while len(seen) < ticks:
+                await anyio.sleep(0.01)
+            result = await anyio.to_thread.run_sync(partial(prune, store, older_than=0))
+            group.cancel_scope.cancel()
+        return result
+
+    with Runtime(store) as runtime:
+        first = anyio.run(run_until_stuck, runtime, 6)
+        # The fifth tick's own span is the run's newest, which always stays.
+        assert (first.ticks, first.spans) == (4, 8)
+        anyio.run(run_until_stuck, runtime, 12)
+    numbers = [span.attributes.get(attrs.TICK_NUMBER) for span in store.spans("a")]
+    assert [number for number in numbers if number] == [6, 10, 11]
+
+
+def test_an_old_ticks_agent_log_goes_with_it(store):
+    agent = Agent("helper", ScriptedModel(["done"]))
+    calls = []
+
+    @step
+    async def ask(question: str) -> None:
+        await agent(question)
+        calls.append(question)
+        if len(calls) == 3:
+            await anyio.sleep_forever()
+
+    def logs():
+        return len(store.database.select("SELECT DISTINCT log FROM noetic_logs"))
+
+    async def three_ticks(runtime):
+        async with anyio.create_task_group() as group:
+            job = schedule("poll", ask, interval=0, on_error="fail")
+            group.start_soon(partial(runtime.run, job, "well?", run_id="a"))
+            while len(calls) < 3:
+                await anyio.sleep(0.01)
+            before = logs()
+            await anyio.to_thread.run_sync(partial(prune, store, older_than=0))
+            assert (before, logs()) == (3, 1)
+            group.cancel_scope.cancel()
+
+    with Runtime(store) as runtime:
+        anyio.run(three_ticks, runtime)
 
 
 def test_a_size_takes_the_oldest_ticks(store):

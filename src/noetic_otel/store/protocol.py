@@ -130,6 +130,9 @@ class Store(Protocol):
 
     def read_log(self, log: str, since: int = 0) -> list[LogLine]: ...
 
+    def run_logs(self, run_id: str) -> list[str]:
+        """The names of the logs that ``delete_run`` would remove."""
+
     def append_log(self, lines: Sequence[LogLine]) -> None:
         """Append outside any run. A ``seq`` that is taken raises ``LOG_CONFLICT``, here and in a
         commit."""

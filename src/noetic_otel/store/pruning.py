@@ -6,16 +6,19 @@ import math
 import os
 import time
 from collections import deque
+from collections.abc import Sequence
 from contextlib import closing
 from typing import NamedTuple
 
 from msgspec import Struct, field
 
-from noetic_otel.conventions import attrs
+from noetic_otel.conventions import attrs, genai
+from noetic_otel.conventions.span import Span
 from noetic_otel.errors import UsageError
 from noetic_otel.store import Store, open_sql_store, rows, span_rows
+from noetic_otel.store.database import Query
 from noetic_otel.store.schema import RUN_TABLES, key_range
-from noetic_otel.store.sql import SqlStore, delete_rows
+from noetic_otel.store.sql import SqlStore, delete_rows, own_logs
 
 FINISHED = ("completed", "failed", "cancelled")
 
@@ -46,9 +49,11 @@ class _Finished(NamedTuple):
 class _Tick(Struct, gc=False):
     ended_at: float
     began_ns: int
-    keys: list[int]
-    size: int
-    unsent: int
+    path: str
+    keys: list[int] = field(default_factory=list)
+    logs: list[bytes] = field(default_factory=list)
+    size: int = 0
+    unsent: int = 0
 
 
 def prune(
@@ -62,7 +67,7 @@ def prune(
     """Remove what ended over ``older_than`` seconds ago, then the oldest until ``max_bytes`` fit.
 
     A run that is live, queued, waiting or left to be resumed is spared, with the runs that it
-    detached. Of such a run, only settled ticks of its schedules go, and only their spans.
+    detached. Of such a run, only its schedules' settled ticks go: their spans and agents' logs.
     """
     _check("older_than", older_than)
     _check("max_bytes", max_bytes)
@@ -96,7 +101,7 @@ class _Pruner:
         self._result = Pruned(dry_run, size, size)
         self._data = sum(
             int(self._database.select(f"SELECT SUM(LENGTH(data)) FROM {table}")[0][0] or 0)
-            for table in ("noetic_runs", *RUN_TABLES)
+            for table in ("noetic_runs", "noetic_logs", *RUN_TABLES)
         )
         self._overhead = (self._database.used() or self._data) / self._data if self._data else 1.0
 
@@ -112,8 +117,8 @@ class _Pruner:
         if older_than is not None or self._used() > limit:
             ticks = [tick for key in unfinished for tick in self._settled_ticks(key)]
             oldest_first = deque(sorted(ticks, key=lambda tick: tick.ended_at))
-            while keys := self._next_ticks(oldest_first, cutoff, limit):
-                self._remove_spans(keys)
+            while batch := self._next_ticks(oldest_first, cutoff, limit):
+                self._remove_ticks(batch)
         result.over_size = self._used() > limit
         if result.dry_run:
             result.bytes_after = min(result.bytes_before, self._estimate())
@@ -173,6 +178,7 @@ class _Pruner:
             for table in RUN_TABLES:
                 measure = f"SELECT SUM(LENGTH(data)) FROM {table} WHERE id BETWEEN ? AND ?"
                 size += int(query(measure, (first, last))[0][0] or 0)
+            size += sum(_log_size(query, log) for log in own_logs(query, run.run_id))
             if not result.dry_run:
                 delete_rows(query, run.run_id, run.key)
         result.runs.append(run.run_id)
@@ -201,35 +207,61 @@ class _Pruner:
                     continue
                 tick = members.get(span.parent_id or "")
                 if tick is None and span.attributes.get(attrs.TICK_SETTLED) is True:
-                    ticks.append(tick := _Tick(span.end_ns / 1e9, span.start_ns, [], 0, 0))
+                    path = span.attributes.get(attrs.STEP_PATH, "")
+                    ticks.append(tick := _Tick(span.end_ns / 1e9, span.start_ns, path))
                 if tick is not None:
                     members[span.span_id] = tick
                     tick.keys.append(key)
                     tick.size += len(data)
                     tick.unsent += key >= unsent_from
+                    if span.attributes.get(attrs.STEP_KIND) == genai.INVOKE_AGENT:
+                        self._add_agent_logs(tick, span)
                 if attrs.SPAN_SEQ in span.attributes:
                     reached_ns = span.end_ns
             members = {id: tick for id, tick in members.items() if tick.began_ns <= reached_ns}
         return [tick for tick in ticks if not (tick.unsent and self._keep_unsent)]
 
-    def _next_ticks(self, ticks: deque[_Tick], cutoff: float, limit: float) -> list[int]:
-        """Take a transaction's worth of the ticks that are due, and give their spans' keys."""
-        excess = self._used() - limit
-        keys: list[int] = []
-        while ticks and len(keys) < 2000 and (ticks[0].ended_at <= cutoff or excess > 0):
-            tick = ticks.popleft()
-            keys += tick.keys
+    def _add_agent_logs(self, tick: _Tick, agent: Span) -> None:
+        """An agent's log, and those of its retries. One with a replay key may be called again."""
+        path = agent.attributes.get(attrs.STEP_PATH, "")
+        if not path.startswith(f"{tick.path}/"):
+            return
+        name = rows.name_bytes(f"run:{agent.attributes[attrs.RUN_ID]}:{path}")
+        for log, size in self._database.select(
+            "SELECT log, SUM(LENGTH(data)) FROM noetic_logs WHERE log = ? OR log BETWEEN ? AND ?"
+            " GROUP BY log",
+            (name, name + b"~0", name + b"~:"),
+        ):
+            if log not in tick.logs:
+                tick.logs.append(log)
+                tick.size += int(size)
+
+    def _next_ticks(self, ticks: deque[_Tick], cutoff: float, limit: float) -> list[_Tick]:
+        """Take a transaction's worth of the ticks that are due."""
+        result, excess = self._result, self._used() - limit
+        batch: list[_Tick] = []
+        while ticks and len(batch) < 200 and (ticks[0].ended_at <= cutoff or excess > 0):
+            batch.append(tick := ticks.popleft())
             excess -= tick.size * self._overhead
             self._data -= tick.size
-            self._result.ticks += 1
-            self._result.spans += len(tick.keys)
-            self._result.unsent_spans += tick.unsent
-        return keys
+            result.ticks += 1
+            result.spans += len(tick.keys)
+            result.unsent_spans += tick.unsent
+        return batch
 
-    def _remove_spans(self, keys: list[int]) -> None:
+    def _remove_ticks(self, ticks: list[_Tick]) -> None:
         if self._result.dry_run:
             return
         with self._database.write() as query:
-            for at in range(0, len(keys), 500):
-                part = keys[at : at + 500]
-                query(f"DELETE FROM noetic_spans WHERE id IN ({', '.join('?' * len(part))})", part)
+            _delete(query, "noetic_spans", "id", [key for tick in ticks for key in tick.keys])
+            _delete(query, "noetic_logs", "log", [log for tick in ticks for log in tick.logs])
+
+
+def _delete(query: Query, table: str, column: str, values: Sequence[object]) -> None:
+    for at in range(0, len(values), 500):
+        part = values[at : at + 500]
+        query(f"DELETE FROM {table} WHERE {column} IN ({', '.join('?' * len(part))})", part)
+
+
+def _log_size(query: Query, log: bytes) -> int:
+    return int(query("SELECT SUM(LENGTH(data)) FROM noetic_logs WHERE log = ?", (log,))[0][0])

@@ -69,6 +69,19 @@ class Run(Struct, array_like=True):
     submitted: bool = False
     """It is meant for a worker, and no caller is about to start it."""
 
+    usage: Usage | None = None
+    """The whole run's, as its latest attempt ended."""
+    state: dict[str, bytes] = field(default_factory=dict)
+    """What the run's state starts as: for a detached child, a copy of its parent's."""
+    digest_key: bytes | None = None
+    """Stands in for the store's in a run that captures values, and goes into its trace."""
+    arguments_fingerprint: bytes | None = None
+    """In such a run, what another store needs to make ``arguments_digest`` under its own key."""
+    doubtful: bool = False
+    """It may have had side effects that its ledger does not show, so each new one is asked about."""
+    inherited_keys: dict[str, str] = field(default_factory=dict)
+    """In a fork, by path, the idempotency keys of the side effects that the old run began."""
+
 
 class Entry(Struct, array_like=True, gc=False):
     """A finished step, ready to replay. As a receipt with no entry beside it, ``seq`` is -1."""

@@ -210,6 +210,10 @@ class SqlStore:
         sql = "SELECT seq, data FROM noetic_logs WHERE log = ? AND seq >= ? ORDER BY seq"
         return [LogLine(log, *row) for row in self._select(sql, rows.name_bytes(log), since)]
 
+    def run_logs(self, run_id: str) -> list[str]:
+        with self.database.read() as query:
+            return sorted(rows.name_text(log) for log in own_logs(query, run_id))
+
     def append_log(self, lines: Sequence[LogLine]) -> None:
         with self.database.write() as query:
             for line in lines:

@@ -15,7 +15,7 @@ from noetic_otel.conventions.span import Span
 from noetic_otel.errors import UsageError
 from noetic_otel.telemetry.endpoint import GRPC_PORT, HTTP_PORT, Endpoint, find_endpoint
 from noetic_otel.telemetry.protobuf import encode_request
-from noetic_otel.telemetry.transport import Reply, connect
+from noetic_otel.telemetry.transport import CUT, Reply, connect
 
 log = logging.getLogger("noetic_otel.export")
 
@@ -94,7 +94,7 @@ class Courier:
             return Reply("too_large"), len(body)
         reply = self._send(body)
         # Some proxies cut an oversize upload short rather than answer it.
-        cut = reply.verdict == "busy" and "was cut" in reply.detail
+        cut = reply.verdict == "busy" and reply.detail == CUT
         if (reply.verdict == "too_large" or cut) and len(spans) > 1:
             floor = 64 << 10 if cut else 4 << 10
             self.max_bytes = min(self.max_bytes, max(len(body) // 2, floor))
@@ -131,7 +131,7 @@ def advice(endpoint: Endpoint, failure: Reply) -> str:
             f"OTLP is usually at port {HTTP_PORT}, path /v1/traces. OTEL_EXPORTER_OTLP_ENDPOINT has"
             " that path added, and OTEL_EXPORTER_OTLP_TRACES_ENDPOINT does not."
         )
-    if any(sign in detail for sign in ("HTTP/1", "HTTP 415", "was cut", "failed to connect")):
+    if any(sign in detail for sign in ("HTTP/1", "HTTP 415", CUT, "failed to connect")):
         other = "http/protobuf" if endpoint.protocol == "grpc" else "grpc"
         return f"It may speak the other protocol: try OTEL_EXPORTER_OTLP_PROTOCOL={other}."
     if failure.verdict == "busy":

@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from noetic_otel.conventions.span import Span
 
 _SMALL = [bytes([number]) for number in range(128)]
+_TWO_BYTES = struct.Struct("BB").pack
 _TIMES = struct.Struct("<BQBQ").pack
 _FIXED64 = struct.Struct("<BQ").pack
 _DOUBLE = struct.Struct("<Bd").pack
@@ -24,7 +26,7 @@ _SPAN_ATTRIBUTE = b"\x4a"
 
 def encode_request(spans: Sequence[Span]) -> bytes:
     groups: dict[int, tuple[Mapping[str, Any], dict[str, list[bytes]]]] = {}
-    known: dict[tuple[str, type, object], bytes] = {}
+    known: dict[tuple[str, object], bytes] = {}
     for span in spans:
         group = groups.get(id(span.resource))
         if group is None:
@@ -40,27 +42,20 @@ def encode_request(spans: Sequence[Span]) -> bytes:
     return b"".join(request)
 
 
-def _span(span: Span, known: dict[tuple[str, type, object], bytes]) -> bytes:
+def _span(span: Span, known: dict[tuple[str, object], bytes]) -> bytes:
     parts = [
-        _field(b"\x0a", bytes.fromhex(span.trace_id)),
+        _place(span.trace_id, span.parent_id, span.name, span.kind),
         _field(b"\x12", bytes.fromhex(span.span_id)),
-        _field(b"\x22", bytes.fromhex(span.parent_id)) if span.parent_id else b"",
-        _text(b"\x2a", span.name),
-        b"\x30",
-        _varint(span.kind),
         _TIMES(0x39, span.start_ns & _UINT64, 0x41, span.end_ns & _UINT64),
-        _SAMPLED,
     ]
     add = parts.append
-    for key, value in span.attributes.items():
-        kind = type(value)
+    for pair in span.attributes.items():
+        kind = type(pair[1])
+        # Only these are remembered: True and 1.0 are equal to 1, and encode otherwise.
         if kind is str or kind is int:
-            encoded = known.get((key, kind, value))
-            if encoded is None:
-                encoded = known[key, kind, value] = _attribute(_SPAN_ATTRIBUTE, key, value)
-            add(encoded)
+            add(known.get(pair) or known.setdefault(pair, _attribute(_SPAN_ATTRIBUTE, *pair)))
         else:
-            add(_attribute(_SPAN_ATTRIBUTE, key, value))
+            add(_attribute(_SPAN_ATTRIBUTE, *pair))
     if span.dropped:
         add(b"\x50" + _varint(span.dropped))
     for event in span.events:
@@ -80,7 +75,24 @@ def _attributes(tag: bytes, attributes: Mapping[str, Any]) -> bytes:
 
 
 def _attribute(tag: bytes, key: str, value: object) -> bytes:
-    return _field(tag, _text(b"\x0a", str(key)) + _field(b"\x12", _value(value)))
+    name, data = _key(key), _value(value)
+    size = len(name) + 2 + len(data)
+    if size < 128:
+        return b"%b%c%b\x12%c%b" % (tag, size, name, len(data), data)
+    return _field(tag, name + _field(b"\x12", data))
+
+
+@lru_cache(maxsize=1024)
+def _key(key: str) -> bytes:
+    return _text(b"\x0a", str(key))
+
+
+@lru_cache(maxsize=256)
+def _place(trace_id: str, parent_id: str | None, name: str, kind: int) -> bytes:
+    """The fields that a span has in common with its like siblings."""
+    parent = _field(b"\x22", bytes.fromhex(parent_id)) if parent_id else b""
+    head = _field(b"\x0a", bytes.fromhex(trace_id)) + parent + _text(b"\x2a", name)
+    return head + b"\x30" + _varint(kind) + _SAMPLED
 
 
 def _value(value: object) -> bytes:
@@ -113,6 +125,10 @@ def _field(tag: bytes, data: bytes) -> bytes:
 
 
 def _varint(number: int) -> bytes:
+    if number < 128:
+        return _SMALL[number]
+    if number < 128 * 128:
+        return _TWO_BYTES(number & 127 | 128, number >> 7)
     encoded = b""
     while number > 127:
         encoded += (number & 127 | 128).to_bytes()

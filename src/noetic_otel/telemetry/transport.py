@@ -18,10 +18,11 @@ from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
-from noetic_otel.telemetry.endpoint import Endpoint
+from noetic_otel.telemetry.endpoint import GRPC_PORT, Endpoint
 
 Verdict = Literal["accepted", "busy", "unreachable", "too_large", "bad_data", "misdirected"]
 
+CUT = "the connection was cut"
 _PROTOBUF = "application/x-protobuf"
 _MAX_REPLY_BYTES = 64 << 10
 _USER_AGENT = "noetic-otel"
@@ -76,7 +77,10 @@ class _Http:
                     response.status, response.headers, response.read(_MAX_REPLY_BYTES)
                 )
         except (OSError, ValueError, http.client.HTTPException) as error:
-            return _http_fault(error.reason if isinstance(error, urllib.error.URLError) else error)
+            reply = _http_fault(error.reason if isinstance(error, urllib.error.URLError) else error)
+            # That is how a gRPC server answers HTTP/1, and no wait will mend it.
+            wrong_port = reply.detail == CUT and endpoint.port == GRPC_PORT
+            return Reply("misdirected", CUT) if wrong_port else reply
 
     def close(self) -> None:
         """Each request has its own connection."""
@@ -118,13 +122,13 @@ def _http_fault(error: object) -> Reply:
     if isinstance(error, socket.gaierror):
         return Reply("unreachable", "the host's name is unknown")
     if isinstance(error, BrokenPipeError | ConnectionResetError | ssl.SSLEOFError):
-        return Reply("busy", "the connection was cut")
+        return Reply("busy", CUT)
     if isinstance(error, ssl.SSLError):
         return Reply("misdirected", f"TLS failed: {_plain(str(error))}")
     if isinstance(error, http.client.BadStatusLine):
         return Reply("misdirected", "it does not answer in HTTP/1")
     if isinstance(error, http.client.IncompleteRead):
-        return Reply("busy", "the connection was cut")
+        return Reply("busy", CUT)
     return Reply("unreachable", getattr(error, "strerror", None) or type(error).__name__)
 
 
