@@ -2,8 +2,8 @@
 
     python benchmarks/schedule.py [TICKS]
 
-A child process ticks until it is killed with SIGKILL, and this one resumes it for ten more. It exits
-with 1 if CPU per tick or memory grows by more than 30%, or if an old tick runs again.
+A child process ticks until it is killed with SIGKILL, and this one resumes it for ten more. It
+exits with 1 if CPU per tick or memory grows by more than 30%, or if an old tick runs again.
 """
 
 import itertools
