@@ -35,6 +35,8 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "deny": ("Operate runs", "operate:deny"),
     "resolve": ("Operate runs", "operate:resolve"),
     "cancel": ("Operate runs", "operate:cancel"),
+    "ui": ("Start here", "view:ui"),
+    "report": ("Read traces", "view:report"),
     # end of commands
 }
 

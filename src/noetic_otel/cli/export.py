@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import IO, TYPE_CHECKING, Annotated
 
 import typer
 
@@ -87,18 +87,22 @@ def _print(spans: Iterable[Span]) -> None:
 
 
 def _write(spans: Iterable[Span], path: Path) -> int:
-    """A file that is already there is replaced only once the new one is whole."""
     from noetic_otel.sources import write_spans
 
+    return write_whole(path, lambda file: write_spans(spans, file))
+
+
+def write_whole(path: Path, write: Callable[[IO[bytes]], int]) -> int:
+    """A file that is already there is replaced only once the new one is whole."""
     try:
         if path.exists() and not path.is_file():
             with path.open("wb") as device:
-                return write_spans(spans, device)
+                return write(device)
         _refuse_store(path)
         path = path.resolve()
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export-") as folder:
             with open(draft := Path(folder, path.name), "wb") as file:
-                count = write_spans(spans, file)
+                count = write(file)
             os.replace(draft, path)
         return count
     except OSError as error:
@@ -116,6 +120,6 @@ def _refuse_store(path: Path) -> None:
             if file.read(15) == b"SQLite format 3":
                 raise UsageError(
                     "OUTPUT_IS_STORE",
-                    f"{path} is part of a database, and the export would destroy it.",
-                    "Give -o another file, such as run.jsonl.",
+                    f"{path} is part of a database, and writing there would destroy it.",
+                    "Give -o another file.",
                 )

@@ -1,0 +1,212 @@
+"""``ui`` and ``report``."""
+
+from __future__ import annotations
+
+import errno
+import gc
+import ipaddress
+import re
+import socket
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from noetic_otel.cli import terminal, words
+from noetic_otel.cli.export import write_whole
+from noetic_otel.cli.options import RunArgument, reads_traces
+from noetic_otel.cli.source import Source
+from noetic_otel.errors import UsageError, missing_extra
+
+if TYPE_CHECKING:
+    from noetic_otel.viewer.shelves import Shelf
+
+_PORT = 8318
+_OTLP_PORT = 4318
+_TOKEN = re.compile(r"[\w.~+/=-]{16,}", re.ASCII)
+_ACCESS = "Who can reach it"
+
+
+@reads_traces
+def ui(
+    source: Source,
+    otlp: Annotated[
+        bool, typer.Option("--otlp", help="Also receive spans over OTLP/HTTP, and keep them.")
+    ] = False,
+    received: Annotated[
+        str | None,
+        typer.Option(metavar="FOLDER", help="Where --otlp keeps them. Default: .noetic/received."),
+    ] = None,
+    port: Annotated[
+        int | None,
+        typer.Option(
+            "--port",
+            min=0,
+            max=65535,
+            metavar="PORT",
+            help=f"Default: {_PORT}, or {_OTLP_PORT} with --otlp. 0 takes any free one.",
+        ),
+    ] = None,
+    open_page: Annotated[bool, typer.Option("--open", help="Open it in a browser.")] = False,
+    host: Annotated[
+        str,
+        typer.Option(
+            metavar="ADDRESS",
+            help="The address to listen on. Any but loopback needs a token.",
+            rich_help_panel=_ACCESS,
+        ),
+    ] = "127.0.0.1",
+    token: Annotated[
+        str | None,
+        typer.Option(
+            "--token",
+            metavar="TOKEN",
+            envvar="NOETIC_UI_TOKEN",
+            help="A secret that readers and senders must present.",
+            rich_help_panel=_ACCESS,
+        ),
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="Another name that it is reached by, such as a proxy's. Needs a token.",
+            rich_help_panel=_ACCESS,
+        ),
+    ] = None,
+) -> None:
+    """Look at runs in a browser: timeline, ledger, audit and diff."""
+    try:
+        from noetic_otel.viewer.server import build_app, serve
+    except ModuleNotFoundError as error:
+        raise missing_extra("ui", "`noetic-otel ui`") from error
+    from noetic_otel.cli.remarks import remarks
+    from noetic_otel.viewer.catalogue import Catalogue
+    from noetic_otel.viewer.inbox import Inbox
+
+    if received is not None and not otlp:
+        raise UsageError(
+            "NOT_RECEIVING",
+            "--received was given without --otlp.",
+            "Add --otlp, or only read the folder with --from.",
+        )
+    _check_access(host, token, allow_host or [])
+    _collect_seldom()
+    with ExitStack() as stack:
+        shelves = [_shelf(source)]
+        listener = stack.enter_context(_listen(host, port, otlp))
+        inbox = None
+        if otlp:
+            inbox = stack.enter_context(closing(Inbox(Path(received or ".noetic/received"))))
+            shelves.append(inbox)
+        names = [host, *(allow_host or ())]
+        app = build_app(Catalogue(shelves, remarks), inbox, token=token, names=names)
+        url = _url(listener)
+        terminal.say("The viewer is at ", (url, "bold"))
+        if inbox:
+            terminal.say(f"It receives OTLP at {url}v1/traces, and keeps it in {inbox.label}")
+        if token:
+            terminal.say("It asks for the token. Exporters send 'Authorization: Bearer TOKEN'.")
+        terminal.say(("Press Ctrl-C to stop.", "dim"))
+        if open_page:
+            typer.launch(url)
+        with suppress(KeyboardInterrupt):
+            serve(app, listener)
+
+
+@reads_traces
+def report(
+    source: Source,
+    run_id: RunArgument = None,
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="FILE", help="The file to write; `-` prints.")
+    ] = "run.html",
+    against: Annotated[
+        str | None, typer.Option(metavar="RUN", help="Add a comparison with this other run.")
+    ] = None,
+) -> None:
+    """Write the viewer's page for one run as a single HTML file that works offline."""
+    from noetic_otel.cli.remarks import remarks
+    from noetic_otel.viewer.report import build_report
+
+    _collect_seldom()
+    source.rereads = against is not None
+    run = source.run(run_id)
+    page = build_report(run, remarks, None if against is None else source.run(against))
+    if output == "-":
+        # The page says that it is UTF-8, whatever the terminal's encoding.
+        try:
+            typer.echo(page, nl=False)
+        except BrokenPipeError:
+            terminal.stop_on_broken_pipe()
+        return
+    write_whole(Path(output), lambda file: file.write(page))
+    spans = words.many(len(run.nodes), "span")
+    terminal.say(f"Wrote run {run.run_id!r} to {output} ({spans}, {words.size(len(page))}).")
+    terminal.say(("It holds all that the spans do, captured content included.", "dim"))
+
+
+def _shelf(source: Source) -> Shelf:
+    from noetic_otel.viewer.shelves import SourceShelf, StoreShelf
+
+    if source.origins:
+        return SourceShelf(source)
+    try:
+        source.open_store()
+    except UsageError as error:
+        # The default store may be yet to come, but one that was named is more likely misspelt.
+        if error.code != "STORE_NOT_FOUND" or source.store is not None:
+            raise
+    return StoreShelf(source)
+
+
+def _check_access(host: str, token: str | None, names: list[str]) -> None:
+    make_one = "python3 -c 'import secrets; print(secrets.token_urlsafe())'"
+    if token is not None and not _TOKEN.fullmatch(token):
+        raise UsageError(
+            "BAD_TOKEN",
+            "The token needs 16 or more characters, from letters, digits and ._~+/=-",
+            f"Make one with: {make_one}",
+        )
+    try:
+        loopback = ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        loopback = host == "localhost"
+    if token is None and (names or not loopback):
+        option = "--allow-host" if loopback else f"--host {host}"
+        raise UsageError(
+            "TOKEN_REQUIRED",
+            f"With {option}, other machines could read every run.",
+            f"Set NOETIC_UI_TOKEN or --token. Make one with: {make_one}",
+        )
+
+
+def _listen(host: str, port: int | None, otlp: bool) -> socket.socket:
+    wanted = (_OTLP_PORT if otlp else _PORT) if port is None else port
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, wanted), family=family)
+    except (OSError, ValueError, TypeError) as error:
+        number = getattr(error, "errno", None)
+        # Exporters count on the port; a person can follow the address that is printed.
+        if number == errno.EADDRINUSE and port is None and not otlp:
+            return _listen(host, 0, otlp)
+        reason = "the port is in use" if number == errno.EADDRINUSE else str(error)
+        raise UsageError(
+            "CANNOT_LISTEN",
+            f"The viewer cannot listen on {host}, port {wanted}: {reason}.",
+            "Give another --port (0 takes any free one), or a --host that is this machine's.",
+        ) from error
+
+
+def _url(listener: socket.socket) -> str:
+    address, port = listener.getsockname()[:2]
+    if ipaddress.ip_address(address).is_unspecified:
+        address = "::1" if ":" in address else "127.0.0.1"
+    return f"http://[{address}]:{port}/" if ":" in address else f"http://{address}:{port}/"
+
+
+def _collect_seldom() -> None:
+    """Spans form no cycles, and the collector would walk them again and again as they pile up."""
+    gc.set_threshold(200_000, 20, 20)

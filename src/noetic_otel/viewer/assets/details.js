@@ -1,0 +1,229 @@
+// The panel about one span.
+
+import { useAnswer } from "./data.js";
+import { component, el, ref } from "./dom.js";
+import { spanName } from "./lines.js";
+import { STATES, badge, chip, icon, iconButton, notice, prose, shortList } from "./parts.js";
+import { within } from "./route.js";
+import { cost, duration, figure, joined, moment, money, spaced } from "./words.js";
+
+const SHOWN_CHARACTERS = 1500;
+const SHOWN_ITEMS = 60;
+
+export const details = component(["run", "index", "onClose"], (props) => {
+  const row = () => props.run.rows[props.index];
+  const answer = useAnswer("span", () => ({
+    run: props.run.summary.run_id,
+    span: row().key,
+    state: row().state,
+  }));
+  return () => {
+    const { value, asked, error } = answer.value;
+    const span = asked?.span === row().key ? value : null;
+    return el(
+      "aside.details",
+      { "aria-label": "Span details" },
+      el(
+        "header",
+        el("h2", spanName(row())),
+        badge(row().state, STATES[row().state]),
+        iconButton("failed", "Close the details", props.onClose),
+      ),
+      el(
+        "div.body",
+        { key: row().key, tabindex: 0 },
+        error && !span && notice("bad", error.message),
+        span && body(props.run, props.index, span),
+      ),
+    );
+  };
+});
+
+function body(run, index, span) {
+  const row = run.rows[index];
+  const findings = run.audit.findings.filter((finding) => finding.span_id === span.span_id);
+  return [
+    story(run, index, span),
+    findings.map((finding) =>
+      notice("bad", el("b", finding.why), el("p", prose(finding.remedy)), earlier(finding)),
+    ),
+    span.error && failure(span.error),
+    row.marks &&
+      el(
+        "div.marks",
+        row.marks.map((mark) => chip(...mark)),
+      ),
+    fields(facts(run, row, span)),
+    span.conversation && section("Conversation", true, talk(span.conversation)),
+    span.tool && section("Tool call", true, toolCall(span.tool)),
+    span.events && section(`Events (${span.events.length})`, true, events(span.events, row)),
+    span.attributes &&
+      section(
+        `Attributes (${span.attributes.length})`,
+        !span.conversation,
+        fields(span.attributes, "raw"),
+      ),
+    span.links && section(`Links (${span.links.length})`, false, links(run, span.links)),
+    span.resource?.length > 0 && section("Resource", false, fields(span.resource, "raw")),
+    section(
+      "Ids",
+      false,
+      fields(
+        [
+          ["trace", span.trace_id],
+          ["span", span.span_id],
+          ["parent", span.parent_id],
+          ["scope", span.scope],
+        ],
+        "raw",
+      ),
+    ),
+  ];
+}
+
+const jump = (key, words) =>
+  el("a.jump", { href: within("timeline", { span: key }) }, words, icon("arrow"));
+
+const earlier = (finding) =>
+  finding.earlier_span_id && jump(finding.earlier_span_id, "Go to the earlier span");
+
+/** What became of the step in other attempts. */
+function story(run, index, span) {
+  const row = run.rows[index];
+  const tell = (...content) => el(`div.story.${row.state}`, content);
+  if (row.state === "replayed") {
+    const source = run.rows[row.source];
+    return tell(
+      el("p", `Served from the ledger, which saved ${cost(span.saved)}.`),
+      source
+        ? jump(source.key, `Go to its source in attempt ${source.attempt}`)
+        : el("p", "The span that produced the value is not in this trace."),
+    );
+  }
+  if (row.state === "interrupted") {
+    const restart = run.audit.restarts.find(
+      (it) => it.path === span.path && it.attempt > row.attempt,
+    );
+    return tell(
+      el(
+        "p",
+        "It was open when the process stopped. Its span ends at the attempt's last sign of life.",
+      ),
+      restart && jump(restart.span_id, `It ran again in attempt ${restart.attempt}`),
+    );
+  }
+  const replay = run.rows.find((it) => it.source === index);
+  return replay && tell(jump(replay.key, `Its value was replayed in attempt ${replay.attempt}`));
+}
+
+function facts(run, row, { path, spent }) {
+  const counts = [
+    [spent.input_tokens, "in"],
+    [spent.output_tokens, "out"],
+  ].filter(([n]) => n != null);
+  return [
+    ["Path", path],
+    ["Attempt", row.attempt ? String(row.attempt) : ""],
+    ["Started", moment(run.origin + row.start)],
+    ["Duration", duration((row.stop - row.start) / 1000)],
+    ["Tokens", joined(...counts.map(([number, way]) => `${figure(number)} ${way}`))],
+    ["Cost", money(spent.cost_usd)],
+  ].filter(([, value]) => value);
+}
+
+const section = (title, open, ...content) =>
+  el("details", { open }, el("summary", icon("chevron"), title), content);
+
+const fields = (pairs, kind = "") =>
+  shortList({
+    first: SHOWN_ITEMS,
+    items: pairs.filter(([, value]) => value != null),
+    draw: ([name, value]) => el("div", el("dt", name), el("dd", longText({ text: value }))),
+    wrap: (items) => el("dl.fields", { class: kind }, items),
+  });
+
+const longText = component(["text"], (props) => {
+  const all = ref(false);
+  return () => {
+    const { text } = props;
+    if (all.value || text.length <= SHOWN_CHARACTERS) return el("span.text", text);
+    const more = `Show all ${figure(text.length)} characters`;
+    return el(
+      "span.text",
+      `${text.slice(0, SHOWN_CHARACTERS)}… `,
+      el("button.more", { onClick: () => (all.value = true) }, more),
+    );
+  };
+});
+
+const failure = ({ type, message, stack }) =>
+  notice(
+    "bad",
+    el("b", type || "Error"),
+    message ? el("p", longText({ text: message })) : el("p", "Its message was not captured."),
+    stack && el("pre", longText({ text: stack })),
+  );
+
+const events = (items, row) =>
+  shortList({
+    first: SHOWN_ITEMS,
+    items,
+    draw: ([time, name, attributes]) =>
+      el(
+        "div.occurrence",
+        el("h3", name, el("span.quiet", `after ${duration(Math.max(0, time - row.start) / 1000)}`)),
+        fields(attributes, "raw"),
+      ),
+  });
+
+const links = (run, items) =>
+  shortList({
+    first: SHOWN_ITEMS,
+    items,
+    draw: ([trace, key]) =>
+      run.rows.some((row) => row.key === key)
+        ? el("p", jump(key, `Span ${key}`))
+        : el("p.quiet", `Span ${key} of trace ${trace}`),
+  });
+
+function talk({ input, output }) {
+  const message = ({ role, parts }, reply) =>
+    el("div.message", { class: { reply }, "data-role": role }, el("h3", role), parts.map(part));
+  return [
+    shortList({ first: SHOWN_ITEMS, items: input, draw: (it) => message(it, false) }),
+    output.map((it) => message(it, true)),
+  ];
+}
+
+/** JSON with indents, unless reading it and writing it again would change it. */
+function laidOut(text) {
+  try {
+    const value = JSON.parse(text);
+    const tight = (json) => json.replace(/\s/g, "");
+    return tight(JSON.stringify(value)) === tight(text) ? JSON.stringify(value, null, 2) : text;
+  } catch {
+    return text;
+  }
+}
+
+function part({ type, text, name }) {
+  if (type === "text") return el("p", longText({ text }));
+  return el(
+    "div.part",
+    el("h4", spaced(type), name && el("code", name)),
+    el("pre", longText({ text: laidOut(text) })),
+  );
+}
+
+function toolCall(call) {
+  const shown = [
+    ["arguments", call.arguments],
+    ["result", call.result],
+  ].filter(([, it]) => it != null);
+  return el(
+    "div.message",
+    el("h3", call.name),
+    shown.map(([type, text]) => part({ type, text })),
+    !shown.length && el("p.quiet", "Its arguments and result were not captured."),
+  );
+}

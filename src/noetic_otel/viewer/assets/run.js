@@ -1,0 +1,112 @@
+// One run: its heading, and the tabs of its views.
+
+import { audit } from "./audit.js";
+import { useAnswer } from "./data.js";
+import { diff } from "./diff.js";
+import { component, el, shortcuts, watch } from "./dom.js";
+import { ledger } from "./ledger.js";
+import { badge, chip, costStat, failure, loading, notice, stat } from "./parts.js";
+import { go, route, within } from "./route.js";
+import { timeline } from "./timeline.js";
+import { figure, joined, many, moment } from "./words.js";
+import { workflow } from "./workflow.js";
+
+export const VIEWS = new Map([
+  ["timeline", ["Timeline", timeline]],
+  ["ledger", ["Ledger", ledger]],
+  ["audit", ["Audit", audit]],
+  ["diff", ["Diff", diff]],
+  ["workflow", ["Workflow", workflow]],
+]);
+
+const viewName = () => (VIEWS.has(route.value.view) ? route.value.view : "timeline");
+
+export const runPage = component(["id"], (props) => {
+  const answer = useAnswer("run", () => ({ run: props.id }), { live: true });
+  const numbered = Array.from(VIEWS.keys(), (name, at) => [at + 1, () => go(within(name))]);
+  shortcuts(Object.fromEntries(numbered));
+  watch(
+    () => joined(answer.value.value?.summary.run_id, VIEWS.get(viewName())[0], "noetic-otel"),
+    (title) => (document.title = title),
+    { immediate: true },
+  );
+  return () => {
+    const { value: run, error } = answer.value;
+    if (!run) return error ? failure(error) : loading();
+    const { gaps } = run.audit;
+    const more =
+      gaps.length > 1 &&
+      el("a", { href: within("audit") }, ` See all ${figure(gaps.length)} gaps.`);
+    return el(
+      "div.run-page",
+      el("div.summary", title(run), totals(run)),
+      tabs(run),
+      error && notice("warn", `${error.message} This is the run as it last was.`),
+      gaps.length > 0 &&
+        !isLive(run) &&
+        notice("warn", el("b", "This trace is incomplete. "), gaps[0].message, more),
+      VIEWS.get(viewName())[1]({ run }),
+    );
+  };
+});
+
+/** A store holds a live attempt's own span, still open. Elsewhere its absence is a gap. */
+const isLive = ({ audit: { gaps } }) =>
+  gaps.every((gap) => gap.kind === "unfinished" && gap.first === null);
+
+function title({ summary }) {
+  const whole = summary.complete ? `whole through attempt ${summary.attempts}` : "";
+  return el(
+    "div.identity",
+    el("div.title", el("h1", summary.name || "(no name)"), badge(summary.status)),
+    el(
+      "p.quiet",
+      el("span.id", summary.run_id),
+      " · ",
+      joined(
+        summary.session_id && `session ${summary.session_id}`,
+        moment(summary.started),
+        many(summary.spans, "span"),
+        whole,
+      ),
+    ),
+  );
+}
+
+function totals({ audit: found, unpriced_calls }) {
+  const resumed = found.attempts.length > 1;
+  const replayed = found.attempts.some((attempt) => attempt.replayed);
+  const repeated = found.findings.some((finding) => finding.kind === "rerun");
+  const unpriced = unpriced_calls && found.spent.cost_usd != null;
+  return el(
+    "dl.stats",
+    costStat(
+      unpriced ? `Spent, without ${many(unpriced_calls, "unpriced call")}` : "Spent",
+      found.spent,
+    ),
+    replayed && costStat("Saved by replay", found.saved, "saved"),
+    repeated
+      ? costStat("Spent twice", found.spent_twice, "bad")
+      : resumed && stat("Spent twice", found.complete ? "nothing" : "none seen"),
+  );
+}
+
+function tabs({ summary, workflows }) {
+  const offered = [...VIEWS].filter(([name]) => name !== "workflow" || workflows.length);
+  const counts = {
+    ledger: summary.drops > 0 && chip(many(summary.drops, "drop"), "warn"),
+    audit: summary.findings > 0 && chip(many(summary.findings, "finding"), "bad"),
+  };
+  return el(
+    "nav.tabs",
+    { "aria-label": "Views of this run" },
+    offered.map(([name, [label]]) =>
+      el(
+        "a",
+        { href: within(name), "aria-current": name === viewName() ? "page" : undefined },
+        label,
+        counts[name],
+      ),
+    ),
+  );
+}
