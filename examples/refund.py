@@ -21,7 +21,7 @@ class Refund:
 
 @step
 def assess(order_id: int) -> Refund:
-    """Stands for the costly part, such as an agent that reads the complaint. A resume replays it."""
+    """Stands for the costly part, such as an agent reading the complaint. A resume replays it."""
     print(f"Assessing order {order_id}.")
     return Refund(order_id, cents=24_000)
 

@@ -29,6 +29,7 @@ def notes():
 
 @step
 def describe(order: Order, due: date, label: str, *tags: int) -> dict:
+    print("This is no part of the result.")
     return {"total": order.cents + sum(tags), "year": due.year, "label": label}
 
 
@@ -136,3 +137,15 @@ def tick(number: int) -> int:
 def busy(count: int) -> int:
     note("holding")
     return sum(tick(number) for number in range(count))
+
+
+@step
+def poisons_later() -> None:
+    time.sleep(0.2)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@step
+def waits_then_ships() -> Order:
+    hold()
+    return ship("tea")

@@ -1,16 +1,11 @@
-"""Telemetry from the stock SDK, as another framework or a worker would send it."""
+"""Telemetry from the stock SDK, as another framework would send it."""
 
-from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-from opentelemetry.sdk.metrics import MeterProvider
-from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor, SpanExportResult
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import StatusCode
-
-from noetic_otel.conventions import metrics
 
 
 def make_spans(service, *calls):
@@ -50,15 +45,3 @@ def send(stack, spans):
     exporter = OTLPSpanExporter(f"{stack.url('OTLP_HTTP')}/v1/traces", timeout=60)
     assert exporter.export(spans) == SpanExportResult.SUCCESS
     exporter.shutdown()
-
-
-def send_gauges(stack, service, worker, store, levels):
-    exporter = OTLPMetricExporter(f"{stack.url('OTLP_HTTP')}/v1/metrics")
-    provider = MeterProvider(
-        [PeriodicExportingMetricReader(exporter)],
-        Resource.create({"service.name": service, "service.instance.id": worker}),
-    )
-    for metric, level in levels.items():
-        gauge = provider.get_meter("worker").create_gauge(metric.name, metric.unit)
-        gauge.set(level, {metrics.STORE_ID: store})
-    provider.shutdown()

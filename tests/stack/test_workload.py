@@ -37,7 +37,7 @@ def store(stack, tmp_path_factory):
     workload.run_jobs(stack, path)
     workload.send_foreign_calls(stack)
     workload.send_reanchors(stack)
-    workload.send_worker_gauges(stack)
+    workload.send_worker_gauges(stack, path.parent)
     eventually(lambda: len(shown(stack, "models", "Re-anchors by reason")), 2)
     eventually(lambda: shown(stack, "runs", "Queued now"), {(): 10})
     return path
@@ -80,7 +80,7 @@ def test_every_variable_has_choices(stack, store):
 def test_gauges_count_each_store_once(stack, store):
     assert number(stack, "runs", "Running now") == 4
     assert number(stack, "runs", "Waiting now") == 2
-    assert number(stack, "runs", "Oldest wait") == 4000
+    assert 4000 <= number(stack, "runs", "Oldest wait") < 4180
     assert number(stack, "runs", "Unsent spans") == 14
 
 

@@ -5,12 +5,16 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import time
 from contextlib import closing
 
 from noetic_otel import Runtime
-from noetic_otel.conventions import attrs, context, metrics
+from noetic_otel.conventions import attrs, context
+from noetic_otel.store import open_store
+from noetic_otel.store.records import Commit, Request
 from scripts.stack import ROOT
-from tests.stack.senders import chat, make_spans, send, send_gauges, tool
+from tests.stack.senders import chat, make_spans, send, tool
+from tests.support.stored import add_run
 
 SERVICE = "jobs"
 KILLED = ("clean", "refused", "evicting", "damaged", "redeployed", "uncertain", "support")
@@ -90,8 +94,25 @@ def send_reanchors(stack):
     send(stack, make_spans("layered", *calls))
 
 
-def send_worker_gauges(stack):
-    """Two workers of one store, and one of another."""
-    levels = dict(zip(metrics.STORE_GAUGES, (5, 2, 1, 4000, 7), strict=True))
-    for worker, store in (("a", "first"), ("b", "first"), ("c", "second")):
-        send_gauges(stack, SERVICE, worker, store, levels)
+def send_worker_gauges(stack, folder):
+    """Two workers of one store, and one of another. Neither store has work for them."""
+    metrics_only = {"OTEL_EXPORTER_OTLP_METRICS_ENDPOINT": f"{stack.url('OTLP_HTTP')}/v1/metrics"}
+    for name, workers in (("first.db", 2), ("second.db", 1)):
+        with closing(open_store(folder / name)) as store:
+            for number in range(7):
+                add_run(store, f"run-{number}", 1, status="queued")
+            add_run(store, "paused", 0, status="paused")
+            writer = store.acquire("paused")
+            asked = time.time() - 4000
+            request = Request("id", "paused", "approval", "/pay#0", "pay", "", "", "{}", asked)
+            writer.commit(Commit(requests=[request]))
+            writer.release()
+            store.acquire("run-0"), store.acquire("run-1")
+            for _ in range(workers):
+                words = "worker", "tests.operate.jobs", "--until-idle", "--store", folder / name
+                subprocess.run(
+                    [sys.executable, "-m", "noetic_otel", *words],
+                    cwd=ROOT,
+                    env=os.environ | metrics_only | {"OTEL_SERVICE_NAME": SERVICE},
+                    check=True,
+                )

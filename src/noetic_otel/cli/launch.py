@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import re
 import shlex
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -179,7 +181,8 @@ def _report(
     again = f"noetic-otel resume {shlex.quote(run_id)}{store_flag(store)}"
     report: dict[str, Any] = {"run_id": run_id}
     try:
-        report["result"], exit_status = _printable(work()), 0
+        with contextlib.redirect_stdout(sys.stderr):
+            report["result"], exit_status = _printable(work()), 0
         say(f"Run {run_id} ", ("completed", "green"), ".", error=True)
     except RunPaused:
         report["pending"], exit_status = runtime.pending(run_id), PAUSED

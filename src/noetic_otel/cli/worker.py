@@ -7,14 +7,20 @@ import os
 import sys
 import threading
 import time
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from noetic_otel.cli.options import StoreOption
 from noetic_otel.cli.settings import Settings, takes_settings
 from noetic_otel.cli.steps import load_root
-from noetic_otel.cli.terminal import say
+from noetic_otel.cli.terminal import say, warn
+from noetic_otel.errors import StoreError
+
+if TYPE_CHECKING:
+    from noetic_otel.runtime.core import Runtime
+
+_START_SECONDS = 30.0
 
 
 @takes_settings
@@ -46,7 +52,6 @@ def worker(
 
     Start as many as you like: on one machine with SQLite, or anywhere with PostgreSQL.
     """
-    from noetic_otel.runtime.core import Runtime
     from noetic_otel.runtime.targets import load_module, offered_steps, split_target
     from noetic_otel.runtime.worker import Worker, log
 
@@ -61,7 +66,7 @@ def worker(
     if not ours.hasHandlers():
         ours.addHandler(handler)
     try:
-        with Runtime(store, **settings) as runtime:
+        with _open_patiently(store, settings) as runtime:
             working = Worker(runtime, steps, concurrency=concurrency, drain=drain, poll=poll)
             working.run_sync(until_idle=until_idle)
     finally:
@@ -72,6 +77,24 @@ def worker(
         exiting = threading.Timer(1, os._exit, [0])
         exiting.daemon = True
         exiting.start()
+
+
+def _open_patiently(store: str | None, settings: Settings) -> Runtime:
+    """A worker and its database are often started, or restarted, together."""
+    from noetic_otel.runtime.core import Runtime
+
+    deadline, warned = time.monotonic() + _START_SECONDS, False
+    while True:
+        try:
+            return Runtime(store, **settings)
+        except StoreError as error:
+            remote = "://" in (store or os.environ.get("NOETIC_STORE", ""))
+            if not remote or error.code != "STORE_UNAVAILABLE" or time.monotonic() > deadline:
+                raise
+            if not warned:
+                warned = True
+                warn(f"{error.message} Trying for {_START_SECONDS:g} s.")
+        time.sleep(0.5)
 
 
 class _Lines(logging.Handler):

@@ -240,6 +240,9 @@ class Worker:
                 raise
             # A step that calls sys.exit leaves its run interrupted, and so for the taking again.
             delay = _REFUSED_SECONDS if isinstance(error, SystemExit) else 1.0
+            if isinstance(error, StoreError):
+                # So does a store that fails it, perhaps every time.
+                delay = min(2.0 ** min(run.attempt, 6), _REFUSED_SECONDS)
             self._not_before[run_id] = time.monotonic() + delay
             # A step's own message is content, which the store keeps but a log may ship.
             told = error if isinstance(error, NoeticError) else type(error).__qualname__
@@ -274,13 +277,16 @@ class Worker:
         try:
             self._drained.wait(min(self._drain, threading.TIMEOUT_MAX))
             self._interrupt()
-            wind_down([self._runtime], self._hurry)
+            if self._active:
+                wind_down([self._runtime], self._hurry)
         finally:
             self._over.set()
 
     def _interrupt(self) -> None:
-        self._interrupting = True
-        self._runtime.interrupt()
+        self._interrupting = self._runtime._hurried = True
+        # Once the worker has no run, the runtime may be at other work already.
+        if self._active:
+            self._runtime.interrupt()
 
     @contextlib.contextmanager
     def _stopped_by_signals(self) -> Iterator[None]:
