@@ -3,7 +3,6 @@ import pytest
 
 from noetic_otel import (
     RunFailure,
-    Runtime,
     UsageError,
     channel,
     child_steps,
@@ -16,12 +15,6 @@ from noetic_otel.flow import hand_over
 from noetic_otel.rebuild import audit_run, rebuild_run
 from noetic_otel.runtime.current import private_state
 from noetic_otel.runtime.frame import current_frame
-
-
-@pytest.fixture
-def runtime():
-    with Runtime(":memory:") as made:
-        yield made
 
 
 def test_a_child_works_on_a_copy_of_the_state_and_shares_the_channels(runtime):
@@ -79,7 +72,7 @@ def test_nesting_to_depth_64_fails(runtime):
 def test_the_child_starts_with_an_empty_conversation(runtime):
     @step
     def peek(_):
-        return list(private_state(current_frame()))
+        return [key for key in private_state(current_frame()) if key != "spawn.depth"]
 
     @step
     async def main():
@@ -99,6 +92,9 @@ class Notes:
 
     async def on_spawn(self, parent, child, kind, context):
         current_run().state["note"] = kind
+
+    async def on_end(self, child, error):
+        pass
 
     async def on_return(self, parent, child, value):
         state = current_run().state

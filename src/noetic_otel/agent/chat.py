@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -28,10 +31,12 @@ from noetic_otel.runtime.current import private_state
 from noetic_otel.runtime.definition import NO_HOOKS, Call, Definition, Hooks
 from noetic_otel.runtime.dispatch import dispatch
 from noetic_otel.runtime.frame import Frame
-from noetic_otel.runtime.signature import Arguments
+from noetic_otel.runtime.signature import Arguments, arguments_of
 
 _CHAT = Definition("chat", genai.CHAT)
 _SUMMARY = Definition("summary", genai.CHAT)
+_ASIDE = Definition("aside", genai.CHAT)
+_GUIDANCE = "guidance"
 _NO_ARGUMENTS = Arguments(b"{}")
 
 
@@ -58,10 +63,19 @@ class ModelStep(Hooks):
         self._key = run.key(number, str(turn))
         self._stop: Stop | None = None
 
+    def _keys(self) -> Iterator[str]:
+        """A reply that is sent back with guidance was paid for, so each try is a step."""
+        yield self._key
+        yield from (f"{self._key}+{repeat}" for repeat in itertools.count(1))
+
     async def take(self) -> None:
-        run = self._run
-        call = _call(_CHAT, self._key, run.model, {**run.attributes, genai.TURN: self._turn}, self)
-        value = await dispatch(run.frame, call, self._body)
+        run, run.guidance = self._run, []
+        for key in self._keys():
+            call = _call(_CHAT, key, run.model, {**run.attributes, genai.TURN: self._turn}, self)
+            value = await dispatch(run.frame, call, self._body)
+            if _GUIDANCE not in value:
+                break
+            run.guidance.append(value[_GUIDANCE])
         if self._stop is None:
             # A receipt served it, though this log never saw the turn: the ledger was copied.
             reply = msgspec.convert(value["message"], Message)
@@ -75,8 +89,8 @@ class ModelStep(Hooks):
         async def from_log(_: Frame) -> Any:
             return _value(Message("assistant", text), reason)
 
-        if run.step_row(_CHAT.id, self._key):
-            await dispatch(run.frame, _call(_CHAT, self._key, run.model, {}), from_log)
+        for key in itertools.takewhile(lambda key: run.step_row(_CHAT.id, key), self._keys()):
+            await dispatch(run.frame, _call(_CHAT, key, run.model, {}), from_log)
 
     async def _body(self, frame: Frame) -> Any:
         run, settings = self._run, self._run.settings
@@ -114,7 +128,8 @@ class ModelStep(Hooks):
                 content.capture_reply(frame.span, reply, stop.reason if stop else None)
         self._refuse_bad_ending(reply, stop)
         for extension in run.extensions:
-            await extension.review(run, frame, reply)
+            if advice := await extension.review(run, frame, reply):
+                return {**_value(reply, stop.reason), _GUIDANCE: advice}
         private_state(frame)[TOOL_CALLS] = [call.name for call in reply.tool_calls]
         self._stop = stop
         return _value(reply, stop.reason)
@@ -136,8 +151,10 @@ class ModelStep(Hooks):
             parse_output(settings.format, reply.text, settings.name)
 
     def on_value(self, frame: Frame, value: Any) -> None:
+        if _GUIDANCE in value:
+            return self._run.abandon_draft("guided")
         assert self._stop is not None
-        self._commit(self._stop)
+        return self._commit(self._stop)
 
     def _commit(self, stop: Stop) -> None:
         run = self._run
@@ -165,6 +182,40 @@ def parse_output(format: OutputFormat, text: str, step_id: str) -> Any:
         ) from error
 
 
+async def _hear_aside(
+    frame: Frame, model: Model, request: ModelRequest, retries: int = 2, timeout: float = 120.0
+) -> tuple[str, Stop, bool]:
+    """The text of a reply that no log holds, its stop, and whether it called a tool."""
+    pieces: list[str] = []
+    called = False
+
+    async def listen(event: ModelEvent) -> None:
+        nonlocal called
+        called |= isinstance(event, ToolCallEnd)
+        if isinstance(event, TextDelta):
+            pieces.append(event.text)
+
+    if frame.attempt.journal.content.capture:
+        content.capture_request(frame.span, request, None, whole=True)
+    stop = await ask(frame, model, request, listen, max_retries=retries, idle_timeout=timeout)
+    text = "".join(pieces).strip()
+    if frame.attempt.journal.content.capture:
+        content.capture_reply(frame.span, Message("assistant", text), stop.reason)
+    return text, stop, called
+
+
+async def ask_aside(parent: Frame, model: Model, prompt: str, instructions: str | None) -> str:
+    """A model step outside the conversation, known by what it asks."""
+    request = ModelRequest((Message("user", prompt),), instructions)
+
+    async def body(frame: Frame) -> str:
+        return (await _hear_aside(frame, model, request))[0]
+
+    arguments = arguments_of({"model": model.name, "prompt": prompt, "system": instructions})
+    call = dataclasses.replace(_call(_ASIDE, "", model, {}), arguments=arguments, key=None)
+    return await dispatch(parent, call, body)
+
+
 async def summarise(run: AgentRun, number: int, model: Model, transcript: str) -> str:
     """A model step whose stream is not logged. Raises ``RunFailure`` for a reply of no use."""
     request = ModelRequest(
@@ -172,22 +223,8 @@ async def summarise(run: AgentRun, number: int, model: Model, transcript: str) -
     )
 
     async def body(frame: Frame) -> str:
-        pieces: list[str] = []
-        called = False
-
-        async def listen(event: ModelEvent) -> None:
-            nonlocal called
-            called |= isinstance(event, ToolCallEnd)
-            if isinstance(event, TextDelta):
-                pieces.append(event.text)
-
-        if frame.attempt.journal.content.capture:
-            content.capture_request(frame.span, request, None, whole=True)
         retries, timeout = run.settings.max_retries, run.settings.idle_timeout
-        stop = await ask(frame, model, request, listen, max_retries=retries, idle_timeout=timeout)
-        summary = "".join(pieces).strip()
-        if frame.attempt.journal.content.capture:
-            content.capture_reply(frame.span, Message("assistant", summary), stop.reason)
+        summary, stop, called = await _hear_aside(frame, model, request, retries, timeout)
         fault = summary_fault(summary)
         if terminal_for(stop.reason, has_calls=called) != ev.Terminal("completed"):
             fault = f"The summary stopped with the reason {stop.reason!r}."

@@ -25,6 +25,9 @@ class Extension:
     policies: Sequence[Policy] = ()
     hooks: Sequence[Hooks] = ()
 
+    async def opened(self, run: AgentRun) -> None:
+        """The steps that the log holds have replayed, and nothing new has happened yet."""
+
     async def before_turn(self, run: AgentRun) -> None:
         """Every call has its result, so this is the place for ``run.add_input``."""
 
@@ -32,5 +35,9 @@ class Extension:
         """What to send. It runs inside the model step, so state that it writes replays too."""
         return request
 
-    async def review(self, run: AgentRun, frame: Frame, reply: Message) -> None:
-        """The reply is whole, and not yet committed. Raising a ``RunFailure`` abandons it."""
+    async def review(self, run: AgentRun, frame: Frame, reply: Message) -> str | None:
+        """The reply is whole, and not yet committed. Raising a ``RunFailure`` abandons it.
+
+        So does giving advice: the model is then asked again, with that added to ``run.guidance``.
+        """
+        return None

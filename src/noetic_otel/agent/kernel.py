@@ -59,6 +59,8 @@ class Kernel:
         waiting = len(run.frame.attempt.waits_for)
         mine = await self._open(continues)
         try:
+            for extension in run.extensions:
+                await extension.opened(run)
             if not mine.terminal:
                 for given in inputs[sum(earlier.inputs for earlier in run.own_runs()) :]:
                     await run.add_input(given)

@@ -15,6 +15,8 @@ from noetic_otel.runtime.dispatch import resolve
 Answer = Literal["allow", "deny", "ask", "abstain"]
 _ANSWERS = ("allow", "deny", "ask", "abstain")
 _HOOK = "on_pre_tool"
+LAYER_PREFIX = "layer:"
+"""Begins the name of the policy that is a context layer's ``before_tool_call``."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Policy:
 
     name: str
     check: Callable[[str, dict[str, Any]], Any]
+    veto_only: bool = False
+    """It can deny. Otherwise the call is decided as if this policy were not there."""
 
     @classmethod
     def rules(
@@ -93,6 +97,11 @@ async def decide(
 ) -> Ruling:
     """A denial beats a fault or the tool's own flag, which beat an allow, which beats an ask."""
     heard = [await _hear(p.name, p.check, name, input, _ANSWERS) for p in policies]
+    heard = [
+        each
+        for policy, each in zip(policies, heard, strict=True)
+        if not policy.veto_only or each.answer in ("deny", "raised")
+    ]
     hooked = _Heard("defer" if hooks else "allow", _HOOK if hooks else "default")
     for hook in hooks:
         hooked = await _hear(_HOOK, hook, name, input, ("allow", "deny", "defer"))

@@ -49,6 +49,8 @@ class AgentRun:
         self.earlier = earlier
         """The messages of the logs that this one continues."""
         self.last_request: ModelRequest | None = None
+        self.guidance: list[str] = []
+        """Why this turn's earlier replies were sent back."""
         self.summary_failed = False
         added = [hooks for extension in self.extensions for hooks in extension.hooks]
         self.hooks = HookChain([*settings.hook_sets, *added]) if added else settings.hook_chain
@@ -67,6 +69,7 @@ class AgentRun:
         extra = [tool for extension in self.extensions for tool in extension.tools]
         tools, mode = await evaluate(settings.tools), await evaluate(settings.mode)
         self.tools = settings.visible(tools, mode, extra)
+        self.own_tools = set(settings.visible(tools, None) if extra else self.tools)
 
     @property
     def current(self) -> RunProgress:

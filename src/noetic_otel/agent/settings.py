@@ -102,6 +102,8 @@ class Settings:
             classes.remember(self.output)
         if not callable(self.model):
             checked_model(self.model)
+        self.names_tools = self.tools != ()
+        """It was given ``tools``, even ``[]``, so of a wider pool only those may run."""
         if isinstance(self.tools, Tool) or not callable(self.tools):
             self.tools = _listed("tools", self.tools, Tool)
             self.visible(self.tools, None if callable(self.mode) else self.mode)

@@ -15,7 +15,7 @@ from noetic_otel.agent.chat import parse_output
 from noetic_otel.agent.events import UserInput
 from noetic_otel.agent.extension import AMBIENT_KEY
 from noetic_otel.agent.kernel import Kernel
-from noetic_otel.agent.permissions import Policy, as_policies, decide
+from noetic_otel.agent.permissions import LAYER_PREFIX, Policy, as_policies, decide
 from noetic_otel.agent.results import ToolError
 from noetic_otel.agent.run import AgentRun
 from noetic_otel.agent.settings import Options, Settings, refuse_unknown
@@ -118,7 +118,8 @@ def invoke_tool(
     async def run(input: Any = None) -> Any:
         parent = current_frame(f"The invoke_tool step {id!r}")
         merged = _merged(input, fixed)
-        call = Call(definition, arguments_of({"input": merged}), subject=tool.name)
+        call = Call(definition, arguments_of({"input": merged, "tool": tool.name}))
+        call.subject = tool.name
         call.attributes = tool.attributes()
         error: Exception | None = None
         try:
@@ -138,7 +139,9 @@ def invoke_tool(
             if ruling.answer == "deny":
                 message = f"It was denied by {ruling.by}: {ruling.reason}"
                 details = {"by": ruling.by, "reason": ruling.reason}
-                error = RunFailure("approval_denied", message, step_id=id, **details)
+                steered = ruling.by.startswith(LAYER_PREFIX)
+                kind = "steering_denied" if steered else "approval_denied"
+                error = RunFailure(kind, message, step_id=id, **details)
             if not call.needs_approval:
                 call.attributes[genai.TOOL_DECISION] = "denied" if error else "approved"
                 call.attributes[genai.TOOL_DECIDED_BY] = ruling.by

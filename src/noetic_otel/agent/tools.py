@@ -6,23 +6,27 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack, overload
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, Unpack, overload
 
 import anyio.to_thread
 
+from noetic_otel.agent.adapters import FILES_KEY, SHELL_KEY, Files, Shell
 from noetic_otel.agent.checks import one_of, positive_seconds
 from noetic_otel.agent.content import flat
 from noetic_otel.agent.hooks import logger
 from noetic_otel.agent.inputs import AnnotatedInput, SchemaInput, annotations_of
 from noetic_otel.agent.results import ToolResult, as_result
+from noetic_otel.agent.tool_parts import Display, ToolState, ToolUI
 from noetic_otel.conventions import attrs, genai
 from noetic_otel.conventions.span import Attributes
 from noetic_otel.errors import UsageError
+from noetic_otel.models.events import TokenUsage
 from noetic_otel.models.messages import Message
 from noetic_otel.models.protocol import ToolSpec
 from noetic_otel.models.schema import to_json
 from noetic_otel.runtime.concurrency import current_task
+from noetic_otel.runtime.current import RunContext
 from noetic_otel.runtime.definition import Call, Definition, register, require_name
 from noetic_otel.runtime.dispatch import dispatch, dispatch_sync
 from noetic_otel.runtime.frame import CURRENT, Frame, current_frame
@@ -34,6 +38,13 @@ if TYPE_CHECKING:
     from noetic_otel.agent.run import AgentRun
 
 
+class LastStep(NamedTuple):
+    text: str
+    tool_calls: tuple[str, ...]
+    stop: str
+    usage: TokenUsage
+
+
 @dataclass(frozen=True)
 class ToolContext:
     """A handler gets this through a parameter that is annotated with it. No model sees that."""
@@ -43,6 +54,64 @@ class ToolContext:
     """The provider's id for the call, if a model made it."""
     _frame: Frame | None = None
     _run: AgentRun | None = None
+    _state: ToolState | None = None
+    _display: Display | None = None
+
+    def _in_run(self, what: str) -> Frame:
+        return self._frame or current_frame(what)
+
+    @property
+    def run(self) -> RunContext:
+        return RunContext(self._in_run("A tool's run"))
+
+    @property
+    def turn(self) -> int | None:
+        """The number, from 1, of the model's turn that made this call."""
+        return len(self._run.current.turns) if self._run else None
+
+    @property
+    def last_step(self) -> LastStep | None:
+        """The model call that made this call."""
+        if self._run is None:
+            return None
+        turn, log = self._run.current.turns[-1], self._run.log
+        events = (logged.event for logged in reversed(log.since(self._run.current.seq)))
+        usage = next((event for event in events if isinstance(event, TokenUsage)), TokenUsage())
+        return LastStep(turn.text, tuple(call.name for call in turn.calls), turn.reason, usage)
+
+    @property
+    def view(self) -> tuple[Message, ...]:
+        """The request as it was sent, layers included. After a resume, the conversation alone."""
+        sent = self._run.last_request if self._run else None
+        return sent.messages if sent else self.messages
+
+    @property
+    def files(self) -> Files:
+        return (self._frame.ambient.get(FILES_KEY) if self._frame else None) or Files()
+
+    @property
+    def shell(self) -> Shell:
+        return (self._frame.ambient.get(SHELL_KEY) if self._frame else None) or Shell()
+
+    def get(self, layer: str | None = None) -> Any:
+        """A copy of a layer's state or, with no id, of the state that this tool declares."""
+        if layer is None:
+            return self._own_state()._read(self._frame)
+        from noetic_otel.agent.context import current_layer
+
+        return current_layer(layer).state
+
+    def set(self, value: Any, layer: str | None = None) -> None:
+        """Replace the state that ``get`` gives. The write replays with this call."""
+        if layer is None:
+            return self._own_state()._write(self._in_run("A tool's state"), value)
+        from noetic_otel.agent.context import current_layer
+
+        current_layer(layer).state = value
+        return None
+
+    def _own_state(self) -> ToolState:
+        return self._state or ToolState(id=self.name)
 
     @property
     def session_id(self) -> str | None:
@@ -63,6 +132,8 @@ class ToolContext:
         if self._frame:
             data = {"name": self.name, "call_id": self.call_id, "value": value}
             self._frame.emit("tool_progress", data)
+        if self._display:
+            self._display.progress(value)
 
     def abort(self) -> None:
         """End the agent run once the tools that have started are done."""
@@ -82,6 +153,8 @@ class ToolOptions(TypedDict, total=False):
     retry: Retry | None
     timeout: float | None
     version: int | str | None
+    state: ToolState | None
+    ui: ToolUI | None
 
 
 class Tool:
@@ -102,6 +175,8 @@ class Tool:
         retry: Retry | None = None,
         timeout: float | None = None,
         version: int | str | None = None,
+        state: ToolState | None = None,
+        ui: ToolUI | None = None,
     ) -> None:
         self.name = getattr(handler, "__name__", "") if name is None else name
         require_name("tool name", self.name, "EMPTY_TOOL_NAME")
@@ -113,6 +188,12 @@ class Tool:
         self.idempotent = idempotent
         self.shared = concurrency == "shared"
         self.delivers = delivers
+        for option, given, kind in (("state", state, ToolState), ("ui", ui, ToolUI)):
+            if not isinstance(given, kind | None):
+                hint = f"Write {option}={kind.__name__}(...)."
+                raise UsageError("INVALID_STEP_OPTIONS", f"{option} is {given!r}.", hint)
+        self.state = state and replace(state, id=state.id or self.name)
+        self.ui = ui
         self._needs_approval = needs_approval
         self._is_async = _is_async(handler)
 
@@ -173,7 +254,15 @@ class Tool:
         """Call the handler, in a thread if it is a ``def``. No step is made here."""
         if not self._is_async:
             return await anyio.to_thread.run_sync(self._run_in_thread, arguments, context)
-        answer = self._begin(arguments, context)
+        context, display = self._equipped(context)
+        with display.showing(arguments):
+            return display.result(await self._finish(self._begin(arguments, context), context))
+
+    def _equipped(self, context: ToolContext) -> tuple[ToolContext, Display]:
+        display = Display(self.ui, context._frame, context.call_id)
+        return replace(context, _state=self.state, _display=display), display
+
+    async def _finish(self, answer: Any, context: ToolContext) -> Any:
         if not inspect.isasyncgen(answer):
             return await answer
         last = None
@@ -201,7 +290,12 @@ class Tool:
             frame.task = task
 
     def _run_sync(self, arguments: dict[str, Any], context: ToolContext) -> Any:
-        answer, last = self._begin(arguments, context), None
+        context, display = self._equipped(context)
+        with display.showing(arguments):
+            return display.result(self._finish_sync(self._begin(arguments, context), context))
+
+    def _finish_sync(self, answer: Any, context: ToolContext) -> Any:
+        last = None
         if not inspect.isgenerator(answer):
             return answer
         try:
@@ -313,6 +407,8 @@ def tool(handler: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
         retry: Try an idempotent tool again when it raises.
         timeout: Seconds for each try of an ``async def`` tool.
         version: Raise it to stop old entries of direct calls from replaying.
+        state: State that the handler reads and writes through its ``ToolContext``.
+        ui: Renderers for live ``openui.fragment`` events.
     """
     if handler is None:
         return functools.partial(tool, **options)

@@ -1,6 +1,44 @@
 """The attributes of context layers and the prompt cache."""
 
-from noetic_otel.conventions.registry import attribute
+from noetic_otel.conventions.registry import attribute, event, span
+
+WITH_CONTEXT = span("with_context", "id", "A step that adds context layers, or a session's turn.")
+LAYERS = attribute(
+    "noetic.context.layers", "string[]", "steps that add layers", "The ids of those in force."
+)
+HOOK_FAILED = event(
+    "context.hook_failed",
+    "the step in which the hook ran",
+    "layerId, hook, message",
+    "A layer's hook raised or timed out. `message` is only the error's type unless capture is on.",
+)
+HOOK_FAILURES = attribute(
+    "noetic.context.hook_failures", "int", "steps in which a hook failed", "How many did."
+)
+STEERED = event(
+    "context.steered",
+    "the model call",
+    "layerId, action",
+    "A layer refused the reply: `deny`, `guide`, or `gave_up` once the repeats have run out.",
+)
+SUMMARY_FAILED = event(
+    "spawn.summary_failed",
+    "the child",
+    "stepId, layerId, message",
+    "A layer's `on_return` failed, so the child's result is unchanged.",
+)
+ITEMS_DROPPED = attribute(
+    "noetic.context.items_dropped",
+    "json",
+    "model calls",
+    "By layer, how many of its items did not fit the budget; absent if all did.",
+)
+HISTORY_DROPPED = attribute(
+    "noetic.context.history_dropped",
+    "int",
+    "model calls",
+    "Messages of the conversation that a layer or the budget left out; absent if none.",
+)
 
 _ON = "model calls, with anchoring on"
 EPOCH_ID = attribute("noetic.context.epoch.id", "string", _ON, "The epoch: one stable prefix.")

@@ -5,7 +5,8 @@ Context layers live in a package above this one, so they take part through this 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import AsyncIterator, Sequence
 from typing import Any, Literal, Protocol
 
 from noetic_otel.runtime.frame import Frame
@@ -39,7 +40,23 @@ class HandOver(Protocol):
         span is still open. A race has no such call: all that its winner wrote is handed back.
         """
 
+    async def on_end(self, child: Frame, error: BaseException | None) -> None:
+        """A spawned child is over, whatever became of it. End the layers that it brought in."""
+
 
 def hand_over_of(frame: Frame, context: Sequence[Any] | None = None) -> HandOver | None:
     found: HandOver | None = frame.ambient.get(AMBIENT_KEY)
     return context[0].__noetic_hand_over__ if found is None and context else found
+
+
+@contextlib.asynccontextmanager
+async def ending(hand_over: HandOver | None, child: Frame) -> AsyncIterator[None]:
+    error: BaseException | None = None
+    try:
+        yield
+    except BaseException as raised:
+        error = raised
+        raise
+    finally:
+        if hand_over is not None and not isinstance(error, GeneratorExit):
+            await hand_over.on_end(child, error)

@@ -35,6 +35,8 @@ class EventFeed:
         self._published = 0
         self._readers: set[Signal] = set()
         self._ended = False
+        self.relay: EventFeed | None = None
+        """A feed that outlasts the run, such as a session's, and gets each event too."""
 
     def publish(
         self,
@@ -51,6 +53,8 @@ class EventFeed:
             self._published += 1
             for reader in self._readers:
                 reader.set()
+        if self.relay is not None:
+            self.relay.publish(agent, type, data)
 
     def begin(self) -> None:
         with self._lock:

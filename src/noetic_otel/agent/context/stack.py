@@ -1,0 +1,191 @@
+"""The layers in force at one place in a run, and their part in each agent run below it."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import anyio
+from msgspec.structs import replace
+
+from noetic_otel.agent.context.budget import Limits
+from noetic_otel.agent.context.cells import Cell, restore_between_steps
+from noetic_otel.agent.context.hooking import LayerContext, Mounted
+from noetic_otel.agent.context.layer import Guide
+from noetic_otel.agent.context.view import Assembly, EpochCells, cache_key
+from noetic_otel.agent.extension import AMBIENT_KEY, Extension
+from noetic_otel.agent.hooks import Hooks
+from noetic_otel.agent.permissions import LAYER_PREFIX, Deny, Policy
+from noetic_otel.agent.results import ToolResult, as_content
+from noetic_otel.conventions import attrs, genai
+from noetic_otel.conventions import context as conventions
+from noetic_otel.errors import Halt, RunFailure
+from noetic_otel.models.messages import Content, Message
+from noetic_otel.runtime.current import private_state
+from noetic_otel.runtime.frame import Frame, current_frame
+
+if TYPE_CHECKING:
+    from noetic_otel.agent.run import AgentRun
+    from noetic_otel.agent.tools import Tool
+    from noetic_otel.models.protocol import ModelRequest
+
+LAST_VIEW = "model.view_tokens"
+"""Private state: the latest view's tokens, by layer."""
+_GUIDED_REPEATS = 3
+
+
+@dataclass(eq=False)
+class Stack(Extension):
+    layers: Sequence[Mounted]
+    limits: Limits
+    epoch: EpochCells
+    pool: Sequence[Tool] = field(default=())
+
+    def __post_init__(self) -> None:
+        self.layers = sorted(self.layers, key=lambda each: each.layer.slot)
+        self.tools = [*self.pool, *(t for m in self.layers for t in m.layer._tools.values())]
+        self.policies = [
+            Policy(LAYER_PREFIX + each.layer.id, functools.partial(_judge_call, each), True)
+            for each in self.having("before_tool_call")
+        ]
+        if self.having("on_item_append"):
+            self.hooks = [Hooks(on_user_message=self._hear_input, on_post_tool=self._hear_result)]
+
+    def having(self, hook: str) -> list[Mounted]:
+        return [each for each in self.layers if each.has(hook)]
+
+    def find(self, id: str) -> Mounted | None:
+        return next((each for each in self.layers if each.layer.id == id), None)
+
+    async def opened(self, run: AgentRun) -> None:
+        restore_between_steps(run.frame, resumed=any(each.inputs for each in run.own_runs()))
+        if not self.pool:
+            return
+        # Every step sends the same tools in the same order, so that they share a cached prefix.
+        own = {name for name, tool in run.tools.items() if tool not in self.pool} | run.own_tools
+        first = {t.name: run.tools[t.name] for t in self.pool if t.name in run.tools}
+        run.tools = first | run.tools
+        if run.settings.names_tools:
+            refusal = Deny("This step may not use that tool.")
+            limit = Policy("tools", lambda name, _: "abstain" if name in own else refusal, True)
+            run.policies = (limit, *run.policies)
+
+    def _epoch_for(self, run: AgentRun) -> EpochCells:
+        """An agent inside a tool is a child, with a conversation and a prefix of its own."""
+        for frame in run.frame.chain():
+            if frame.call and frame.call.step.kind == genai.EXECUTE_TOOL:
+                name = run.settings.name
+                return EpochCells(Cell(f"model.epoch:{name}"), Cell(f"model.pins:{name}"))
+        return self.epoch
+
+    async def view(self, run: AgentRun, frame: Frame, request: ModelRequest) -> ModelRequest:
+        guidance = tuple(
+            Message("user", f"<guidance>\n{text}\n</guidance>", source="system")
+            for text in run.guidance
+        )
+        tools = list(run.tools.values())
+        assembly = Assembly(self.layers, self.limits, frame, request, tools, guidance)
+        view = await assembly.build(self._epoch_for(run))
+        frame.span.record.attributes |= assembly.attributes
+        private_state(frame)[LAST_VIEW] = view.tokens_by_layer
+        return replace(request, messages=view.messages)
+
+    async def review(self, run: AgentRun, frame: Frame, reply: Message) -> str | None:
+        if self.limits.anchoring:
+            cells = self._epoch_for(run)
+            epoch = cells.read(frame)
+            epoch.hear_of_cache(frame.span.record.attributes.get(attrs.CACHE_READ_TOKENS))
+            cells.epoch.set(frame, epoch)
+        messages = run.view()
+        if advice := await self._judge_reply(run, frame, reply, messages):
+            return advice
+        halts: list[Halt] = []
+
+        async def learn(mounted: Mounted) -> None:
+            try:
+                await mounted.hear("store", LayerContext(mounted, frame, messages=messages), reply)
+            except Halt as halt:
+                halts.append(halt)
+
+        if learners := self.having("store"):
+            async with anyio.create_task_group() as group:
+                for mounted in learners:
+                    group.start_soon(learn, mounted)
+        if halts:
+            raise halts[0]
+        return None
+
+    async def _judge_reply(
+        self, run: AgentRun, frame: Frame, reply: Message, messages: Sequence[Message]
+    ) -> str | None:
+        advice = []
+        may_repeat = len(run.guidance) < _GUIDED_REPEATS
+        for mounted in self.having("after_model_call"):
+            context, id = LayerContext(mounted, frame, messages=messages), mounted.layer.id
+            heard = await mounted.hear("after_model_call", context, reply, check=_as_verdict)
+            if isinstance(heard.value, Deny):
+                frame.span.event(conventions.STEERED, {"layerId": id, "action": "deny"})
+                message = f"The layer {id!r} denied the reply: {heard.value.reason}"
+                details = {"layer": id, "reason": heard.value.reason, "code": "steering_denied"}
+                raise RunFailure("steering_denied", message, step_id=run.settings.name, **details)
+            if isinstance(heard.value, Guide):
+                action = "guide" if may_repeat else "gave_up"
+                frame.span.event(conventions.STEERED, {"layerId": id, "action": action})
+                advice.append(str(as_content(heard.value.text)))
+        return "\n".join(advice) if may_repeat else None
+
+    async def _hear_input(self, content: Any) -> Content:
+        return await self._append(Message("user", as_content(content)))
+
+    async def _hear_result(self, name: str, input: Any, result: ToolResult) -> Content:
+        call_id = current_frame().span.record.attributes.get(genai.TOOL_CALL_ID)
+        item = Message("tool", result.content, call_id=call_id, is_error=result.is_error)
+        return await self._append(item)
+
+    async def _append(self, item: Message) -> Content:
+        frame, changes = current_frame(), []
+        for mounted in self.having("on_item_append"):
+            context = LayerContext(mounted, frame)
+            heard = await mounted.hear(
+                "on_item_append", context, item, check=_as_rewrite, keep=False
+            )
+            if heard.value is not None:
+                item = replace(item, content=heard.value)
+            if heard.changed:
+                changes.append((mounted.cell, context.state))
+            if heard.again:
+                mounted.layer._recalled.pop(cache_key(mounted, frame), None)
+        # Only now, so that no commit made by a later hook stores them ahead of the item.
+        for cell, state in changes:
+            cell.set(frame, state)
+        return item.content
+
+
+def stack_of(frame: Frame) -> Stack | None:
+    found = frame.ambient.get(AMBIENT_KEY, ())
+    return next((each for each in found if isinstance(each, Stack)), None)
+
+
+async def _judge_call(mounted: Mounted, name: str, input: dict[str, Any]) -> Deny | str:
+    context = LayerContext(mounted, current_frame())
+    heard = await mounted.hear(
+        "before_tool_call", context, name, copy.deepcopy(input), check=_as_verdict
+    )
+    return Deny(heard.value.text) if isinstance(heard.value, Guide) else heard.value or "abstain"
+
+
+def _as_verdict(answer: Any) -> Deny | Guide | None:
+    if answer is None or isinstance(answer, Deny | Guide):
+        return answer
+    if answer not in ("allow", "deny"):
+        raise TypeError('The answer must be None, "allow", "deny", a Deny or a Guide.')
+    return Deny("denied") if answer == "deny" else None
+
+
+def _as_rewrite(answer: Any) -> Content | None:
+    if isinstance(answer, Message):
+        answer = answer.content
+    return None if answer is None else as_content(answer)

@@ -1,0 +1,80 @@
+"""``with_context``: a step whose child has more layers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypedDict, Unpack
+
+from noetic_otel.agent.adapters import FILES_KEY, SHELL_KEY, Files, Shell
+from noetic_otel.agent.context.budget import Limits
+from noetic_otel.agent.context.layer import Layer, checked_layers
+from noetic_otel.agent.context.opening import Opening
+from noetic_otel.agent.settings import _listed
+from noetic_otel.agent.tools import Tool
+from noetic_otel.conventions import context as conventions
+from noetic_otel.errors import UsageError
+from noetic_otel.runtime.definition import Definition, Step, definition_of
+from noetic_otel.runtime.dispatch import invoke
+from noetic_otel.runtime.frame import Frame
+from noetic_otel.runtime.step import AsyncStep, combinator
+
+
+class ContextOptions(TypedDict, total=False):
+    token_budget: int
+    response_reserve: int
+    anchoring: bool
+    max_epoch_age: int
+    tools: Sequence[Tool]
+    files: Files
+    shell: Shell
+
+
+class Surroundings:
+    """The options of ``with_context``, checked. A session takes the same."""
+
+    def __init__(self, options: ContextOptions) -> None:
+        given: dict[str, Any] = dict(options)
+        if unknown := sorted(given.keys() - ContextOptions.__annotations__.keys()):
+            raise UsageError(
+                "INVALID_STEP_OPTIONS",
+                f"{unknown[0]!r} is not an option here.",
+                f"The options for context are: {', '.join(ContextOptions.__annotations__)}.",
+            )
+        self.pool: tuple[Tool, ...] = _listed("tools", given.pop("tools", ()), Tool)
+        adapters = (("files", FILES_KEY), ("shell", SHELL_KEY))
+        self.ambient = {key: given.pop(name) for name, key in adapters if name in given}
+        self.limits = given
+        # Whichever of the two is left out may be inherited, so only a full pair can clash yet.
+        loose: dict[str, Any] = {"token_budget": 2**62, "response_reserve": 0}
+        Limits(**(loose | given))
+
+    def holding(self, frame: Frame, layers: Sequence[Layer]) -> Any:
+        frame.ambient = {**frame.ambient, **self.ambient}
+        return Opening.of(frame).holding(layers, self.limits, self.pool)
+
+
+def with_context(
+    id: str, child: Step, layers: Sequence[Layer] = (), **options: Unpack[ContextOptions]
+) -> AsyncStep:
+    """A step that runs ``child`` in the same conversation, with more layers.
+
+    An inner layer hides an outer one with its id. Options that are left out are inherited.
+
+    Args:
+        token_budget: The most that a view and its reply may take. The default is 128,000.
+        response_reserve: The part of that which is kept for the reply. The default is 4,000.
+        anchoring: Keep the prompt's prefix stable, and ask the provider to cache it.
+        max_epoch_age: Views after which the anchors are refreshed. The default is 50.
+        tools: A pool that every request below carries. A step's own ``tools`` limit which may run.
+        files, shell: What a ``ToolContext`` gives, in place of this machine's own.
+    """
+    definition_of(child)
+    added, surroundings = checked_layers(layers), Surroundings(options)
+
+    async def body(frame: Frame, input: Any) -> Any:
+        async with surroundings.holding(frame, added):
+            return await invoke(frame, child, input)
+
+    settings = [layer.id for layer in added]
+    definition = Definition(id, conventions.WITH_CONTEXT, children=(child,), settings=settings)
+    return combinator(definition, body)

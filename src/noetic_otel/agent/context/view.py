@@ -1,0 +1,211 @@
+"""Builds the view: system, anchored layers, history, live layers, updates, guidance."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from msgspec.structs import replace
+
+from noetic_otel.agent.context import budget
+from noetic_otel.agent.context.anchoring import Anchoring, Epoch, Pins, Recalled, labelled
+from noetic_otel.agent.context.budget import Items, Limits, tokens
+from noetic_otel.agent.context.cells import Cell, encode, mark_of
+from noetic_otel.agent.context.hooking import LayerContext, Mounted
+from noetic_otel.agent.results import as_content
+from noetic_otel.conventions import context as conventions
+from noetic_otel.conventions.span import Attributes
+from noetic_otel.models.messages import Message, tokens_in
+from noetic_otel.models.protocol import ModelRequest
+from noetic_otel.runtime.frame import Frame
+
+if TYPE_CHECKING:
+    from noetic_otel.agent.tools import Tool
+
+_RECALLS_AGAIN = 3
+_CACHED_RECALLS = 256
+
+
+@dataclass(frozen=True)
+class View:
+    """What a model is sent."""
+
+    system_prompt: str | None
+    messages: Items
+    tokens_by_layer: dict[str, int]
+    """Estimated, at four characters a token."""
+
+
+@dataclass(frozen=True)
+class EpochCells:
+    epoch: Cell
+    pins: Cell
+
+    def read(self, frame: Frame | None) -> Epoch:
+        return msgspec.convert(self.epoch.get(frame) or [], Epoch)
+
+
+@dataclass
+class Assembly:
+    """One view in the making. Unless it is to ``keep`` them, it changes no state and no cache."""
+
+    layers: Sequence[Mounted]
+    limits: Limits
+    frame: Frame | None
+    request: ModelRequest
+    tools: Sequence[Tool] = ()
+    guidance: Items = ()
+    keep: bool = True
+    attributes: Attributes = field(default_factory=dict)
+
+    async def build(self, cells: EpochCells | None) -> View:
+        system = self.request.system_prompt
+        fixed = self.limits.response_reserve + tokens_in(system or "")
+        available = self.limits.token_budget - fixed
+        shares = budget.share([each.layer for each in self.layers], available)
+        recalled = await self._recall_all(shares)
+        history = await self._project()
+
+        anchoring, after = None, self.guidance
+        if cells is not None and self.limits.anchoring:
+            anchoring = await self._anchor(cells, recalled, shares.ceiling)
+            before, after = anchoring.anchors(), anchoring.live() + anchoring.updates() + after
+            by_layer = anchoring.tokens_by_layer()
+        else:
+            parts = {each.layer.id: labelled(each.layer.id, each.items) for each in recalled}
+            before = tuple(item for items in parts.values() for item in items)
+            by_layer = {id: tokens(items) for id, items in parts.items()}
+        history = budget.fit_history(history, available - tokens(before + after), available)
+        if (left_out := len(self.request.messages) - len(history)) > 0:
+            self.attributes[conventions.HISTORY_DROPPED] = left_out
+        if not before and history and history[0].role == "assistant" and left_out > 0:
+            # Some providers refuse a conversation that the assistant opens.
+            history = (Message("user", "[Earlier messages are left out.]"), *history)
+        if anchoring is not None:
+            self.attributes |= anchoring.attributes(tokens(history))
+            before, history = _cached(before), _cached(history)
+        return View(system, before + history + after, by_layer)
+
+    def _context(self, mounted: Mounted, allowed: int | None = None) -> LayerContext:
+        messages = self.request.messages
+        return LayerContext(
+            mounted, self.frame, budget=allowed, messages=messages, tools=self.tools
+        )
+
+    async def _recall_all(self, shares: budget.Shares) -> list[Recalled]:
+        recalled = [
+            await self._recall(mounted, allowed)
+            for mounted, allowed in zip(self.layers, shares.by_layer, strict=True)
+            if mounted.has("recall")
+        ]
+        layers, items = [each.layer for each in recalled], [each.items for each in recalled]
+        dropped = {}
+        for each, kept in zip(
+            recalled, budget.fit_layers(layers, items, shares.ceiling), strict=True
+        ):
+            if len(kept) < len(each.items):
+                dropped[each.layer.id] = len(each.items) - len(kept)
+            each.items = kept
+        if dropped:
+            self.attributes[conventions.ITEMS_DROPPED] = encode(dropped).decode()
+        return recalled
+
+    async def _recall(self, mounted: Mounted, allowed: int) -> Recalled:
+        layer, key = mounted.layer, cache_key(mounted, self.frame)
+        context, eventual = self._context(mounted, allowed), layer.recall_mode == "eventual"
+        if eventual and (cached := layer._recalled.get(key)) and cached[0] == context._before:
+            return Recalled(layer, cached[1])
+        for _ in range(1 + _RECALLS_AGAIN):
+            context._again = False
+            heard = await mounted.hear("recall", context, check=as_items, keep=False)
+            if not heard.again:
+                break
+        if heard.error is not None:
+            return Recalled(layer, (), failed=True)
+        if self.keep and heard.changed:
+            mounted.cell.set(self.frame, context.state)
+        elif self.keep and eventual:
+            layer._recalled.pop(key, None)
+            layer._recalled[key] = context._before, heard.value
+            if len(layer._recalled) > _CACHED_RECALLS:
+                layer._recalled.popitem(last=False)
+        return Recalled(layer, heard.value, stateful=heard.changed)
+
+    async def _project(self) -> Items:
+        history = self.request.messages
+        for mounted in self.layers:
+            if mounted.has("project_history"):
+                context = self._context(mounted)
+                heard = await mounted.hear(
+                    "project_history", context, history, check=_as_history, keep=self.keep
+                )
+                history = history if heard.value is None else heard.value
+        return history
+
+    async def _anchor(self, cells: EpochCells, recalled: list[Recalled], ceiling: int) -> Anchoring:
+        frame, request = self.frame, self.request
+        pins = msgspec.convert(cells.pins.get(frame) or {}, Pins)
+        anchoring = Anchoring(cells.read(frame), pins, recalled)
+        await anchoring.place(
+            # Providers put the tools before the prompt, so they are part of the prefix too.
+            instructions=mark_of(encode([request.system_prompt, request.tools])),
+            new_id=frame.attempt.unique(f"epoch {frame.node.path}")[:16] if frame else "preview",
+            max_age=self.limits.max_epoch_age,
+            ceiling=ceiling,
+            shorten=self._shorten,
+        )
+        prefix = tokens_in(request.system_prompt or "") + tokens(anchoring.anchors())
+        anchoring.epoch.prefix_tokens = prefix
+        if self.keep:
+            cells.epoch.set(frame, anchoring.epoch)
+            if anchoring.reason is not None:
+                cells.pins.set(frame, anchoring.pins)
+        return anchoring
+
+    async def _shorten(self, id: str, before: str, after: str) -> str | None:
+        mounted = next(each for each in self.layers if each.layer.id == id)
+        if not mounted.has("render_delta"):
+            return None
+        heard = await mounted.hear(
+            "render_delta", self._context(mounted), before, after, check=_as_text, keep=False
+        )
+        text: str | None = heard.value
+        return text
+
+
+def cache_key(mounted: Mounted, frame: Frame | None) -> object:
+    owner = mounted.cell.stored_name or (frame and frame.attempt.unique("recall"))
+    return mounted.whose.store.digest_key, owner
+
+
+def as_items(answer: Any) -> Items:
+    given = answer if isinstance(answer, list | tuple) else () if answer is None else (answer,)
+    items = []
+    for item in given:
+        if isinstance(item, str):
+            items += [Message("user", as_content(item), source="system")] if item else []
+        elif isinstance(item, Message) and item.role != "tool" and not item.tool_calls:
+            # Through JSON and back, as a pin goes, so that the two compare equal.
+            items.append(msgspec.json.decode(encode(item), type=Message))
+        else:
+            raise TypeError(f"recall gave a {type(item).__name__}, not text or a plain Message.")
+    return tuple(items)
+
+
+def _as_history(answer: Any) -> Items | None:
+    if answer is None:
+        return None
+    messages = tuple(answer)
+    if not all(isinstance(message, Message) for message in messages):
+        raise TypeError("project_history must give Messages.")
+    return budget.whole_exchanges(messages)
+
+
+def _as_text(answer: Any) -> Any:
+    return None if answer is None else as_content(str(answer))
+
+
+def _cached(items: Items) -> Items:
+    return (*items[:-1], replace(items[-1], cache=True)) if items else ()
