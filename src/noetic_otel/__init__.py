@@ -8,16 +8,20 @@ if TYPE_CHECKING:
     from noetic_otel.flow import until
     from noetic_otel.flow.channels import Channel, channel
     from noetic_otel.flow.conditional import conditional
+    from noetic_otel.flow.detached import Detached
     from noetic_otel.flow.loop import loop
     from noetic_otel.flow.parallel import Settled, parallel
     from noetic_otel.flow.schedule import schedule
     from noetic_otel.flow.spawn import spawn
     from noetic_otel.flow.verdicts import LoopSnapshot, Verdict
     from noetic_otel.ledger.retention import Retention
+    from noetic_otel.restoring.fork import Forked, fork
+    from noetic_otel.restoring.restore import Restored, restore
     from noetic_otel.runtime.core import Runtime
     from noetic_otel.runtime.current import current_run
     from noetic_otel.runtime.decisions import Pending
     from noetic_otel.runtime.definition import any_step, child_steps, find_step
+    from noetic_otel.runtime.placement import in_subprocess
     from noetic_otel.runtime.policy import Budget, Retry
     from noetic_otel.runtime.step import step
     from noetic_otel.runtime.submission import Submitted
@@ -56,15 +60,24 @@ _HOMES = {
     "Pending": "runtime.decisions",
     "Submitted": "runtime.submission",
     "Worker": "runtime.worker",
+    "Detached": "flow.detached",
+    "in_subprocess": "runtime.placement",
+    "restore": "restoring.restore",
+    "fork": "restoring.fork",
+    "Restored": "restoring.restore",
+    "Forked": "restoring.fork",
     # end of homes
 }
 
 __all__ = [
     "Budget",
     "Channel",
+    "Detached",
+    "Forked",
     "LoopSnapshot",
     "NoeticError",
     "Pending",
+    "Restored",
     "Retention",
     "Retry",
     "RunFailure",
@@ -83,8 +96,11 @@ __all__ = [
     "configure",
     "current_run",
     "find_step",
+    "fork",
+    "in_subprocess",
     "loop",
     "parallel",
+    "restore",
     "schedule",
     "spawn",
     "step",

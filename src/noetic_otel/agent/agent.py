@@ -28,6 +28,7 @@ from noetic_otel.models.protocol import Model
 from noetic_otel.runtime.definition import Call, Definition, register
 from noetic_otel.runtime.dispatch import dispatch
 from noetic_otel.runtime.frame import Frame, current_frame
+from noetic_otel.runtime.placement import forwarded
 from noetic_otel.runtime.policy import Retry
 from noetic_otel.runtime.signature import Arguments, Signature, arguments_of
 
@@ -115,6 +116,7 @@ class Agent:
     def __repr__(self) -> str:
         return f"Agent({self.name!r})"
 
+    @forwarded
     async def __call__(
         self, input: Any = None, *, history: Iterable[Message] = (), abort: Abort | None = None
     ) -> AgentResult:

@@ -37,6 +37,8 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "cancel": ("Operate runs", "operate:cancel"),
     "ui": ("Start here", "view:ui"),
     "report": ("Read traces", "view:report"),
+    "restore": ("Operate runs", "restoring:restore"),
+    "fork": ("Operate runs", "restoring:fork"),
     # end of commands
 }
 

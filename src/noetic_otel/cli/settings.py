@@ -32,6 +32,9 @@ def _settings(
     capture_content: Annotated[
         bool, _option("--capture-content", help="Export prompts, replies and exception text.")
     ] = False,
+    capture_values: Annotated[
+        bool, _option("--capture-values", help="Export all stored values, for `restore`.")
+    ] = False,
     durability: Annotated[
         str, _option(metavar="MODE", help="`process` survives a kill, `full` a loss of power.")
     ] = "process",
@@ -55,6 +58,7 @@ def _settings(
         "retention": Retention(**{name: _whole(n) for name, n in caps.items() if n is not None}),
         "strict": strict,
         "capture_content": capture_content or None,
+        "capture_values": capture_values or None,
         "durability": durability,
         "endpoint": endpoint,
         "trace_per": trace_per,

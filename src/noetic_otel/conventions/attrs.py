@@ -35,6 +35,19 @@ RESOURCE_ID = attribute("noetic.resource.id", "string", _BOTH, "Whose session it
 PARENT_RUN = attribute(
     "noetic.run.parent", "string", _BOTH, "The run that detached this one, or that it forks."
 )
+CHILD_RUN = attribute("noetic.run.child", "string", "detached spawns", "The run that it started.")
+FORKED_AT = attribute(
+    "noetic.run.forked_at",
+    "string",
+    "a fork's first attempt",
+    "The path of the step that it forks at. This attempt only takes over the old run's entries.",
+)
+CUT_OFF = attribute(
+    "noetic.run.cut_off",
+    "bool",
+    _ATTEMPT,
+    "It was restored from a trace that ended before it did, so it may have done more.",
+)
 PARKED = attribute("noetic.run.parked", "bool", _ATTEMPT, "It died too often at one step.")
 TOTAL_RECORDED = attribute(
     "noetic.ledger.total.recorded", "int", _ATTEMPT, "Entries written by all attempts so far."

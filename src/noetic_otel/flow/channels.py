@@ -16,6 +16,7 @@ from noetic_otel.runtime.concurrency import Signal
 from noetic_otel.runtime.definition import require_name
 from noetic_otel.runtime.frame import Frame, current_frame
 from noetic_otel.runtime.mailbox import STREAM_BUFFER, Letter, Listener, Mailbox
+from noetic_otel.runtime.placement import forwarded
 from noetic_otel.runtime.policy import require_choice, require_count
 from noetic_otel.runtime.port import TAKEN
 from noetic_otel.runtime.signature import outer_classes
@@ -71,6 +72,7 @@ class Channel(values.Identified, Generic[T]):
     def identity(self) -> Any:
         return [self.name, self.mode, self.shared]
 
+    @forwarded
     async def send(self, value: T, *, timeout: float = 30) -> None:
         """Send, waiting for room in a full queue. A ``timeout`` of 0 sets no limit."""
         frame, limit = current_frame(f"Channel {self.name!r}"), _limit(timeout)
@@ -85,11 +87,13 @@ class Channel(values.Identified, Generic[T]):
                 frame, signal, "send", limit, lambda: self._put(frame, mailbox, letter, signal)
             )
 
+    @forwarded
     def try_send(self, value: T) -> bool:
         """Send unless the queue is full, and say which. It never waits, so a ``def`` can use it."""
         frame = current_frame(f"Channel {self.name!r}")
         return self._put(frame, self._mailbox(frame), self._letter(value, frame), None)
 
+    @forwarded
     async def recv(self, *, timeout: float = 30) -> T:
         """Wait for a message. A ``timeout`` of 0 sets no limit."""
         frame, limit = current_frame(f"Channel {self.name!r}"), _limit(timeout)
@@ -108,6 +112,7 @@ class Channel(values.Identified, Generic[T]):
             )
         return taken[0]
 
+    @forwarded
     def try_recv(self, default: Any = None) -> Any:
         """A message if one is there, or else the default. A topic always gives the default."""
         frame, taken = current_frame(f"Channel {self.name!r}"), list[T]()

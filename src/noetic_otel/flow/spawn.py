@@ -1,19 +1,25 @@
-"""A child with its own state and an empty conversation."""
+"""A child with its own state and an empty conversation: in a task, a process or a run."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from typing import Any
 
-from noetic_otel.conventions import names
+import anyio
+
+from noetic_otel.conventions import attrs, names
 from noetic_otel.errors import RunFailure, UsageError
-from noetic_otel.flow.hand_over import CONVERSATION_PREFIXES, hand_over_of
+from noetic_otel.flow.detached import Detached, Launch
+from noetic_otel.flow.hand_over import CONVERSATION_PREFIXES, ending, hand_over_of
+from noetic_otel.runtime import placement
 from noetic_otel.runtime.current import private_state
-from noetic_otel.runtime.definition import Definition, Step, definition_of
-from noetic_otel.runtime.dispatch import Inside, invoke, is_async
-from noetic_otel.runtime.frame import Frame
-from noetic_otel.runtime.step import AsyncStep, combinator
+from noetic_otel.runtime.definition import Call, Definition, Step, definition_of, require_name
+from noetic_otel.runtime.dispatch import Inside, dispatch, invoke, is_async
+from noetic_otel.runtime.driver import enrol
+from noetic_otel.runtime.frame import Frame, current_frame
+from noetic_otel.runtime.signature import arguments_of
+from noetic_otel.runtime.step import AsyncStep, publish
 
 MAX_DEPTH = 64
 _DEPTH = "spawn.depth"
@@ -27,6 +33,7 @@ class _Spawn:
         *,
         timeout: float | None = None,
         context: Sequence[Any] | None = None,
+        subprocess: bool | None = None,
     ) -> AsyncStep:
         """A step that runs ``child`` on a copy of the run's state, with an empty conversation.
 
@@ -35,34 +42,127 @@ class _Spawn:
         Args:
             timeout: Seconds after which the child is cancelled and ``step_timeout`` is raised.
             context: Layers for the child, in place of those that it would inherit.
+            subprocess: Run the child's code steps in one process of their own, or not.
         """
-        definition_of(child)
         layers = _layers(id, context)
-        if timeout is not None and not is_async(child):
-            raise UsageError(
-                "INVALID_STEP_OPTIONS",
-                f"Spawn {id!r} has a timeout, but its child is a def, which cannot be stopped.",
-                "Make the child an async def.",
-            )
+        definition = _define(id, child, layers, subprocess, timeout=timeout)
 
-        async def body(frame: Frame, input: Any) -> Any:
-            hand_over = hand_over_of(frame, layers)
-            with _child_of(frame) as inner:
-                if hand_over is not None:
-                    await hand_over.on_spawn(frame, inner, "spawn", layers)
-                value = await invoke(inner, child, input)
-            if hand_over is None or frame.halted:
+        def placed(choice: bool | None) -> AsyncStep:
+            if timeout is not None and not choice and not is_async(child):
+                raise UsageError(
+                    "INVALID_STEP_OPTIONS",
+                    f"Spawn {id!r} has a timeout, but its child is a def, which cannot be stopped.",
+                    "Make the child an async def, or give the spawn subprocess=True.",
+                )
+
+            async def body(frame: Frame, input: Any) -> Any:
+                hand_over = hand_over_of(frame, layers)
+                async with contextlib.AsyncExitStack() as afterwards:
+                    with _child_of(frame) as inner:
+                        if hand_over is not None:
+                            await afterwards.enter_async_context(ending(hand_over, inner))
+                            await hand_over.on_spawn(frame, inner, "spawn", layers)
+                        value = await placement.within(
+                            inner, choice, lambda: invoke(inner, child, input)
+                        )
+                    if hand_over is not None and not frame.halted:
+                        value = await hand_over.on_return(frame, inner, value)
                 return value
-            return await hand_over.on_return(frame, inner, value)
 
-        settings = None if layers is None else [layer.id for layer in layers]
-        definition = Definition(
-            id, names.SPAWN, timeout=timeout, children=(child,), settings=settings
-        )
-        return combinator(definition, body)
+            async def run(input: Any = None) -> Any:
+                parent = current_frame(f"The spawn step {id!r}")
+                call = Call(definition, arguments_of({"input": input}))
+                return await dispatch(parent, call, lambda frame: body(frame, input))
+
+            return run
+
+        definition.placed = lambda choice: placement.forwarded(placed(choice))
+        return publish(placed(subprocess), definition)
+
+    def detached(
+        self,
+        id: str,
+        child: Step,
+        *,
+        context: Sequence[Any] | None = None,
+        thread: str | None = None,
+        resource: str | None = None,
+        subprocess: bool | None = None,
+    ) -> Callable[..., Coroutine[Any, Any, Detached]]:
+        """A step that starts ``child`` as a run of its own, and gives a handle at once.
+
+        A resumed parent finds the same child. The child goes on if the parent ends first, until
+        the runtime closes; it is then left to be resumed, like any other run.
+
+        Args:
+            context: The child's layers. It inherits none, since a worker may be the one to run it.
+            thread: The child's session id, if not the parent's.
+            resource: The child's resource id, if not the parent's.
+        """
+        layers = _layers(id, context)
+        for what, name in (("thread", thread), ("resource", resource)):
+            if name is not None:
+                require_name(what, name, "INVALID_NAME")
+        definition = _define(id, child, layers, subprocess, "detached", thread, resource)
+
+        def enrol_child(frame: Frame, input: Any) -> str:
+            # The memo outlasts retention. With it, a child that has been pruned is not made again.
+            if frame.memo is None:
+                frame.set_memo(_enrol(frame, child, input, thread, resource).encode())
+            assert frame.memo is not None
+            frame.span.record.attributes[attrs.CHILD_RUN] = run_id = frame.memo.decode()
+            return run_id
+
+        def placed(choice: bool | None) -> AsyncStep:
+            async def root(top: Frame, input: Any) -> Any:
+                async with ending(hand_over := hand_over_of(top, layers), top):
+                    if hand_over is not None:
+                        await hand_over.on_spawn(top, top, "detached", layers)
+                    return await placement.within(top, choice, lambda: invoke(top, child, input))
+
+            launch = Launch(child, root)
+
+            async def run(input: Any = None) -> Detached:
+                async def body(frame: Frame) -> Detached:
+                    run_id = await frame.off_loop(enrol_child, frame, input)
+                    return Detached(run_id, id if layers or choice is not None else None)
+
+                parent = current_frame(f"The spawn step {id!r}")
+                runtime = parent.attempt.runtime
+                call = Call(definition, arguments_of({"input": input}))
+                handle = await dispatch(parent, call, body)
+
+                def start() -> None:
+                    if (stored := runtime._store.get_run(handle.id)) is not None:
+                        handle._keep_going(runtime, stored, launch)
+
+                await anyio.to_thread.run_sync(start)
+                return handle.using(runtime)
+
+            run.__dict__["__noetic_launch__"] = launch
+            return run
+
+        definition.placed = lambda choice: placement.forwarded(placed(choice))
+        return publish(placed(subprocess), definition)
 
 
 spawn = _Spawn()
+
+
+def _define(
+    id: str,
+    child: Step,
+    layers: tuple[Any, ...] | None,
+    subprocess: bool | None,
+    *settings: Any,
+    timeout: float | None = None,
+) -> Definition:
+    definition_of(child)
+    placement.require_choice(subprocess)
+    layer_ids = None if layers is None else [layer.id for layer in layers]
+    return Definition(
+        id, names.SPAWN, timeout=timeout, children=(child,), settings=[layer_ids, *settings]
+    )
 
 
 def _layers(id: str, context: Sequence[Any] | None) -> tuple[Any, ...] | None:
@@ -79,14 +179,6 @@ def _layers(id: str, context: Sequence[Any] | None) -> tuple[Any, ...] | None:
     return tuple(context)
 
 
-def _next_depth(frame: Frame) -> int:
-    depth: int = frame.ambient.get(_DEPTH, 0) + 1
-    if depth >= MAX_DEPTH:
-        message = f"Spawns are nested {depth} deep, which is the limit."
-        raise RunFailure("step_failed", message, step_id=frame.step_id, limit=MAX_DEPTH)
-    return depth
-
-
 @contextlib.contextmanager
 def _child_of(frame: Frame) -> Iterator[Frame]:
     """A second frame on the spawn's own node and span, which holds the child's state.
@@ -94,14 +186,41 @@ def _child_of(frame: Frame) -> Iterator[Frame]:
     The spawn's frame keeps the parent's, so that what a hand-over merges back is its effect.
     """
     inner = Frame(frame.attempt, frame, frame.node, frame.span, frame.task)
-    inner.ambient = {**frame.ambient, _DEPTH: _next_depth(frame)}
     inner.isolate()
     try:
         with frame.idle(), Inside(inner):
             private = private_state(inner)
+            depth = private[_DEPTH] = private.get(_DEPTH, 0) + 1
+            if depth >= MAX_DEPTH:
+                message = f"Spawns are nested {depth} deep, which is the limit."
+                raise RunFailure("step_failed", message, step_id=frame.step_id, limit=MAX_DEPTH)
             for key in [key for key in private if key.startswith(CONVERSATION_PREFIXES)]:
                 del private[key]
             yield inner
     finally:
         inner.ended = True
         frame.child_seconds += inner.child_seconds
+
+
+def _enrol(frame: Frame, child: Step, input: Any, thread: str | None, resource: str | None) -> str:
+    attempt, parent = frame.attempt, frame.attempt.run
+    stem = parent.run_id.encode()[:100].decode(errors="ignore")
+    run = attempt.runtime._describe(
+        child,
+        (input,),
+        f"{stem}.{attempt.unique(frame.node.path)[:12]}",
+        thread or parent.session_id,
+        resource or parent.resource_id,
+    )
+    if run.arguments is None:
+        raise UsageError(
+            "INVALID_SPAWN_INPUT",
+            f"The input of the detached spawn {frame.step_id!r} cannot be stored, so its child"
+            " could not be resumed.",
+            "Give it a value that a step could return, for a parameter that is not ignored.",
+        )
+    with _child_of(frame) as inner:
+        run.state = inner.state
+    run.parent_run, run.doubtful = parent.run_id, parent.doubtful
+    run.parent_span = frame.span.record.trace_id, frame.span.record.span_id
+    return enrol(attempt.runtime, run).run_id

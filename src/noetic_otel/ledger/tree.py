@@ -5,9 +5,10 @@ A node stays in memory while something can still claim it, so a long run does no
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
 
+from noetic_otel.conventions import names
 from noetic_otel.ledger import identity
 from noetic_otel.store.records import Entry, Snapshot, Start
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 LOST = frozenset({"recorded", "oversize", "unserialisable", "write_failed", "corrupt", "diverged"})
 """The fates of finished work that must run again if it has no entry."""
 FINISHED = LOST | {"not_durable", "received", "descendant_open"}
-_EPOCHS_PER_ATTEMPT = 2**32
+EPOCHS_PER_ATTEMPT = 2**32
 
 
 class Node:
@@ -65,16 +66,24 @@ class Node:
         """A side effect began here, whether or not it ended."""
         return self.start is not None and self.start.guarded and self.start.runs > 0
 
+    @property
+    def source(self) -> str | None:
+        """The hash of the code whose value it would serve."""
+        entry = (self.start and self.start.receipt) or self.entry
+        return entry.source if entry else None
+
 
 class Tree:
     def __init__(self, snapshot: Snapshot, attempt: int) -> None:
         self.attempt = attempt
-        self.epoch = attempt * _EPOCHS_PER_ATTEMPT
+        self.epoch = attempt * EPOCHS_PER_ATTEMPT
         self.top = Node("", None)
         self.top.claimed = self.top.open = True
         self.keyed: dict[str, Node] = {}
         self.effects: dict[str, Node] = {}
         """The markers and receipts that no call of this attempt has claimed."""
+        self.unnamed_effects: dict[str, list[Node]] = {}
+        """By step id, those that earlier attempts made without a replay key."""
         self.changed: list[Start] = []
         """Rows to write with the next commit."""
         self.loaded = self._load(snapshot)
@@ -97,6 +106,8 @@ class Tree:
                 self.keyed[node.path] = node
             elif ordinal >= parent.ordinals.get(start.step_id, 0):
                 parent.ordinals[start.step_id] = ordinal + 1
+            if node.has_effect and not node.keyed:
+                self.unnamed_effects.setdefault(start.step_id, []).append(node)
             self._offer(node)
         return nodes
 
@@ -110,8 +121,13 @@ class Tree:
         if node.has_effect:
             self.effects[node.path] = node
 
-    def match(self, parent: Node, call: Start, own_task: bool) -> Node | None:
-        """The first unclaimed row for this call. Nothing is claimed yet."""
+    def match(
+        self, parent: Node, call: Start, own_task: bool, foreign: Collection[str] = ()
+    ) -> Node | None:
+        """The first unclaimed row for this call. Nothing is claimed yet.
+
+        ``foreign`` holds the source hashes of other functions that have the call's id.
+        """
         by_digest = parent.unclaimed.get(call.step_id)
         if not by_digest or (candidates := by_digest.get(call.digest)) is None:
             return None
@@ -119,13 +135,17 @@ class Tree:
         for node in candidates.values():
             start = node.start
             assert start is not None
+            if foreign and node.source in foreign:
+                continue
             if node.has_effect:
                 return node
             if start.kind != call.kind or (start.version != call.version and not call.guarded):
                 continue
             if start.settings == call.settings:
                 return node
-            if own_task and reshaped is None and start.fate not in FINISHED:
+            # A new try leaves a row unfinished, yet with the entry of the try before.
+            unfinished = start.fate not in FINISHED and node.held is None and node.entry is None
+            if own_task and reshaped is None and unfinished:
                 reshaped = node
         return reshaped
 
@@ -212,7 +232,8 @@ class Tree:
         while stack:
             child = stack.pop()
             child.claimed, child.repeat, child.entry = False, True, None
-            if child.start is not None:
+            # A schedule's settled ticks have no receipts left, so they must never run again.
+            if child.start is not None and child.start.kind != names.SCHEDULE:
                 child.start.memo = None
             self._offer(child)
             if not (child.start and child.start.receipt):

@@ -77,7 +77,13 @@ def discarded(places: Places, displaced_paths: set[str]) -> Iterator[Node]:
     if not stale:
         return
     is_stale = places.at_or_under(lambda node: node.path in stale)
-    explained = places.at_or_under(lambda n: n.path in displaced_paths or places.passed_over(n))
+
+    def explains(node: Node) -> bool:
+        # A person's result stands for the step, and so for the steps that it had called.
+        given = text(node.span.attributes, attrs.REQUEST_ANSWER) == "result"
+        return given or node.path in displaced_paths or places.passed_over(node)
+
+    explained = places.at_or_under(explains)
     lost = {
         path: node
         for path, node in places.completed.items()

@@ -10,7 +10,7 @@ from operator import attrgetter
 from msgspec import Struct
 from msgspec.structs import replace
 
-from noetic_otel.conventions import attrs, names
+from noetic_otel.conventions import attrs, chunks, names
 from noetic_otel.conventions.span import ERROR, Span
 from noetic_otel.rebuild.node import Node, read_nodes
 
@@ -149,6 +149,8 @@ _OWN = {attrs.RUN_ID, attrs.ATTEMPT, attrs.WORKFLOW, attrs.SPAN_SEQ, attrs.OUTCO
 def _absorb(node: Node, spilled: list[Node]) -> None:
     attributes, events = dict(node.span.attributes), list(node.span.events)
     for child in spilled:
+        if chunks.VALUES_COMMIT in child.span.attributes:
+            continue
         attributes |= {key: v for key, v in child.span.attributes.items() if key not in _OWN}
         events += child.span.events
     node.span = replace(node.span, attributes=attributes, events=events)

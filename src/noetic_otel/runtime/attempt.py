@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from noetic_otel.errors import RunFailure
 from noetic_otel.ledger.book import Ledger
+from noetic_otel.ledger.identity import Digester
+from noetic_otel.ledger.tree import Node
+from noetic_otel.runtime.capture import CapturingWriter, WatchedStore
 from noetic_otel.runtime.concurrency import Signal
 from noetic_otel.runtime.definition import Definition
 from noetic_otel.runtime.frame import Frame
@@ -16,7 +20,7 @@ from noetic_otel.runtime.policy import Budget
 from noetic_otel.runtime.port import Port
 from noetic_otel.runtime.requests import RequestBook
 from noetic_otel.runtime.warnings import ChannelWarnings
-from noetic_otel.store.protocol import Writer
+from noetic_otel.store.protocol import Store, Writer
 from noetic_otel.store.records import Run, Snapshot
 from noetic_otel.telemetry.journal import Journal
 from noetic_otel.telemetry.recording import RecordedSpan
@@ -40,6 +44,11 @@ class Stop(NamedTuple):
     """Nothing can be written, so not even a side effect under way may start a step."""
 
 
+def unique(run: Run, digest: Digester, text: str) -> str:
+    inherited = run.inherited_keys.get(text)
+    return inherited or digest(f"{run.run_id} {run.created_at!r} {text}".encode())
+
+
 class Attempt:
     span: RecordedSpan
     top: Frame
@@ -56,7 +65,7 @@ class Attempt:
     ) -> None:
         self.runtime = runtime
         self.store = runtime._store
-        self.digest = runtime._digest
+        self.digest = runtime._digest if run.digest_key is None else Digester(run.digest_key)
         self.memory = port.memory
         self.strict = runtime._strict
         self.writer = writer
@@ -65,6 +74,9 @@ class Attempt:
         self.budget = budget
         self.ledger = Ledger(snapshot, run.attempt, runtime._retention)
         self.requests = RequestBook(snapshot.requests)
+        if run.digest_key is not None and runtime._keeps_capturing:
+            writer = CapturingWriter(self, snapshot)
+            self.store = cast(Store, WatchedStore(self.store, writer))
         self.journal = Journal(
             writer, run, runtime._content, runtime._export.committed, self._lose_lease
         )
@@ -79,6 +91,8 @@ class Attempt:
         self.waits_for: list[str] = []
         self.waited_out: set[str] = set()
         """Side effects that have had their grace period, and are not waited for again."""
+        self.on_end: list[Callable[[], None]] = []
+        """Called once the attempt is closed. None may block or raise."""
         self.steps = 0
         self._warned_of_state = False
         self._workers: tuple[float, list[Frame]] = (0.0, [])
@@ -91,7 +105,7 @@ class Attempt:
 
     def unique(self, text: str) -> str:
         """An id that is the same in every attempt, and differs between runs and stores."""
-        return self.digest(f"{self.run.run_id} {self.run.created_at!r} {text}".encode())
+        return unique(self.run, self.digest, text)
 
     def stop(
         self, error: BaseException, outcome: str, *, hard: bool = False, cancel: bool = False
@@ -150,6 +164,21 @@ class Attempt:
         while above is not None and above.ended:
             above = above.parent
         return above or self.top
+
+    def shoo_below(self, node: Node, guard: Frame | None = None) -> bool:
+        """Hasten the steps that are open under the node, and say whether there are any.
+
+        Nobody awaits them any more, so their tasks are cancelled. A pause lets them finish, and a
+        step in a thread is waited for, as is any side effect but ``guard``, which they are all in.
+        """
+        with self.journal.lock:
+            strays = [frame for frame in self.open if node in frame.node.ancestors()]
+            for frame in () if self.is_pausing else reversed(strays):
+                task = frame.task
+                if isinstance(task, asyncio.Task) and frame.guard is guard and not frame.shooed:
+                    frame.shooed = True
+                    task.get_loop().call_soon_threadsafe(task.cancel)
+        return bool(strays)
 
     def is_working(self, caller: Frame) -> bool:
         """Whether some other step is busy, rather than waiting on its children or a channel."""

@@ -114,7 +114,9 @@ class CapturingWriter:
             line.log for line in commit.lines if line.seq > self._logs.get(line.log, 0)
         }
         earlier = [
-            line for log in sorted(logs) for line in self._store.read_log(log, self._logs.get(log, 0))
+            line
+            for log in sorted(logs)
+            for line in self._store.read_log(log, self._logs.get(log, 0))
         ]
         return replace(
             _Rows(**asdict(commit)),

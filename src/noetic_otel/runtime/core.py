@@ -18,9 +18,9 @@ import anyio
 from noetic_otel.errors import UsageError
 from noetic_otel.ledger import values
 from noetic_otel.ledger.exposure import LedgerStats, stats_of
-from noetic_otel.ledger.identity import Digester
+from noetic_otel.ledger.identity import Digester, fingerprint
 from noetic_otel.ledger.retention import Retention
-from noetic_otel.runtime import control, shutdown
+from noetic_otel.runtime import control, placement, shutdown
 from noetic_otel.runtime.attempt import Attempt
 from noetic_otel.runtime.definition import Step, definition_of, require_name
 from noetic_otel.runtime.driver import drive, drive_sync
@@ -59,6 +59,10 @@ class Runtime(Operations):
         capture_content: Export prompts, replies and exception text. The default follows
             ``OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT``.
         redact: Given an attribute's name and captured text, returns what may be exported.
+        capture_values: Put all that a resume needs into each new run's trace, for ``restore``.
+            That is content, and cannot be redacted. By default new runs do not, and a run that
+            began with it goes on so; ``False`` stops that too.
+        subprocess: Run code steps and spawns in a child process, unless they say otherwise.
         legacy_attributes: Also export the attribute names of ``@noetic-tools/core``.
         trace_per: ``"attempt"`` gives each attempt a trace of its own, linked to the last.
         max_crashes: Park a run that has died this many times in a row at one step.
@@ -66,6 +70,9 @@ class Runtime(Operations):
             handler is left alone either way.
         shutdown_grace: Seconds that a signal, or ``close``, waits for the steps under way.
     """
+
+    _exports_unasked = True
+    """Whether the environment, or the application's provider, is enough to send spans."""
 
     def __init__(
         self,
@@ -77,6 +84,8 @@ class Runtime(Operations):
         endpoint: str | None = None,
         capture_content: bool | None = None,
         redact: Redactor | None = None,
+        capture_values: bool | None = None,
+        subprocess: bool = False,
         legacy_attributes: bool = False,
         trace_per: Literal["run", "attempt"] = "run",
         max_crashes: float = 5,
@@ -94,6 +103,16 @@ class Runtime(Operations):
                 f"retention is {retention!r}.",
                 "Write retention=Retention(max_entries=...).",
             )
+        if capture_values and redact is not None:
+            raise UsageError(
+                "VALUES_NOT_REDACTABLE",
+                "capture_values exports values exactly as they are, past the redact hook.",
+                "A redacted value could not be replayed. Give only one of the two.",
+            )
+        placement.require_choice(subprocess)
+        self._subprocess = subprocess
+        self._captures_values = bool(capture_values)
+        self._keeps_capturing = capture_values is not False and redact is None
         self._retention = retention or Retention()
         self._strict = strict
         self._trace_per = trace_per
@@ -117,7 +136,10 @@ class Runtime(Operations):
             self._digest = Digester(self._store.digest_key)
             self._shared = Port("", self._store, self._memory)
             self._export = Export(
-                self._store, endpoint=endpoint, legacy_attributes=legacy_attributes
+                self._store,
+                endpoint=endpoint,
+                legacy_attributes=legacy_attributes,
+                enabled=self._exports_unasked or endpoint is not None,
             )
             closing.callback(self._close_export)
             closing.callback(self._watcher.close)
@@ -329,6 +351,7 @@ class Runtime(Operations):
         """The row that this call would have as a new run."""
         if self._closed:
             raise UsageError("RUNTIME_CLOSED", "This runtime is closed.", "Make a new Runtime.")
+        placement.refuse_while_importing()
         definition = definition_of(step, "UNKNOWN_STEP")
         run_id = f"{definition.id[:24]}-{uuid.uuid4().hex[:12]}" if run_id is None else run_id
         require_name("run id", run_id, "INVALID_NAME")
@@ -340,6 +363,10 @@ class Runtime(Operations):
         now = time.time()
         run = Run(run_id, definition.id, self._digest(described.json), "queued", 0, now, now)
         run.session_id, run.resource_id = session_id, resource_id
+        if self._captures_values:
+            # The store's own key stays out of the trace: it guards the digests of other runs.
+            run.digest_key = bytes.fromhex(self._digest(b"captured values"))
+            run.arguments_fingerprint = fingerprint(described.json)
         run.target = signature.target if signature else None
         run.origin = origin_of(definition)
         # An ignored argument is often a key or a token, which must not be stored.

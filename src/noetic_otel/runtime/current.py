@@ -10,6 +10,7 @@ from noetic_otel.conventions.span import CLIENT, Attributes
 from noetic_otel.errors import UsageError
 from noetic_otel.ledger import values
 from noetic_otel.runtime.frame import Frame, current_frame
+from noetic_otel.runtime.placement import forwarded
 from noetic_otel.runtime.policy import require_amount
 from noetic_otel.store.records import Usage
 from noetic_otel.telemetry.content import printable
@@ -67,7 +68,7 @@ class RunState(MutableMapping[str, Any]):
     def _writer(self) -> Frame:
         """A write belongs to the step that makes it, even through a parent's mapping."""
         frame = current_frame("Writing to the run's state")
-        if frame.state is not self._frame.state:
+        if not frame.shares_state(self._frame):
             raise UsageError(
                 "STATE_OF_ANOTHER_BRANCH",
                 "This state belongs to another run, parallel path or spawned child.",
@@ -129,16 +130,21 @@ class RunContext:
         for name in usage.__struct_fields__:
             if (figure := getattr(usage, name)) is not None:
                 require_amount(name, figure)
-        frame, model = current_frame("Recording usage"), printable(str(model))[:200]
-        attributes = {attrs.OPERATION: "chat", attrs.MODEL: model, **usage_attributes(usage)}
-        if provider is not None:
-            attributes[attrs.PROVIDER] = printable(provider)
-        journal = frame.attempt.journal
-        with journal.lock:
-            frame.add_usage(usage)
-            span = journal.child(frame.span, f"chat {model}", attributes, CLIENT, instant=True)
-            journal.close(span, "completed", instant=True)
-            frame.attempt.commit()
+        _record_usage(printable(str(model))[:200], provider, usage)
+
+
+@forwarded
+def _record_usage(model: str, provider: str | None, usage: Usage) -> None:
+    frame = current_frame("Recording usage")
+    attributes = {attrs.OPERATION: "chat", attrs.MODEL: model, **usage_attributes(usage)}
+    if provider is not None:
+        attributes[attrs.PROVIDER] = printable(provider)
+    journal = frame.attempt.journal
+    with journal.lock:
+        frame.add_usage(usage)
+        span = journal.child(frame.span, f"chat {model}", attributes, CLIENT, instant=True)
+        journal.close(span, "completed", instant=True)
+        frame.attempt.commit()
 
 
 def usage_attributes(usage: Usage) -> Attributes:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -25,6 +27,7 @@ F = TypeVar("F", bound=Step)
 
 _LONGEST_NAME = 128
 _registry: dict[str, Step] = {}
+_registering = ContextVar("noetic_otel.registering", default=True)
 
 
 def require_name(what: str, name: object, code: str) -> None:
@@ -55,6 +58,10 @@ class Definition(Identified):
     """Whatever else decides a combinator's result, in JSON's types. Its children count anyway."""
     asks: bool = False
     """A call may file a request, so it is worth making even once the run has paused."""
+    placed: Callable[[bool | None], Step] | None = None
+    """Given a choice of ``subprocess``, makes the step's function, if its kind has that choice."""
+    namesakes: dict[str, Signature] = field(default_factory=dict)
+    """By ``module:function``, the functions that got this id from their name, itself included."""
 
     def __post_init__(self) -> None:
         require_name("step id", self.id, "EMPTY_STEP_ID")
@@ -70,6 +77,14 @@ class Definition(Identified):
             )
         self.escaped_id = identity.escape(self.id)
         self.span_prefix = names.STEP if self.kind == "code" else self.kind
+
+    def namesakes_sources(self) -> Collection[str]:
+        """What these produced is another function's value, not that of an edited body."""
+        if len(self.namesakes) < 2 or self.signature is None:
+            return ()
+        own = self.signature
+        others = [other for other in list(self.namesakes.values()) if other.target != own.target]
+        return {other.source for other in others} - {own.source}
 
     def identity(self) -> Any:
         return [self.id, self.kind, self.version, self.fingerprint.hex()]
@@ -141,8 +156,19 @@ class Call:
 
 def register(step: F, definition: Definition) -> F:
     step.__noetic_step__ = definition  # type: ignore[attr-defined]
-    _registry[definition.id] = step
+    if _registering.get():
+        _registry[definition.id] = step
     return step
+
+
+@contextlib.contextmanager
+def unregistered() -> Iterator[None]:
+    """Steps built inside cannot be found by id, so a document's ids displace no user's steps."""
+    token = _registering.set(False)
+    try:
+        yield
+    finally:
+        _registering.reset(token)
 
 
 def definition_of(step: object, code: str = "MISSING_CHILD_STEP") -> Definition:

@@ -22,6 +22,26 @@ CURRENT: ContextVar[Frame | None] = ContextVar("noetic_otel.frame", default=None
 NO_USAGE = Usage()
 
 
+class Try:
+    """One try of a step that has a ``retry``. The tasks that it starts inherit it."""
+
+    def __init__(self, frame: Frame) -> None:
+        self.frame = frame
+        self.ended = False
+
+    def __enter__(self) -> None:
+        self._token = TRY.set(self)
+
+    def __exit__(self, *_: object) -> None:
+        self.ended = True
+        # The collector closes an abandoned coroutine in whatever context it happens to run in.
+        with contextlib.suppress(ValueError):
+            TRY.reset(self._token)
+
+
+TRY: ContextVar[Try | None] = ContextVar("noetic_otel.try", default=None)
+
+
 class Frame:
     """Effects are written through to every ancestor as they happen, which keeps their order.
 
@@ -124,6 +144,9 @@ class Frame:
         self.isolated = True
         if self.state:
             self.attempt.warn_of_large_state(self.state)
+
+    def shares_state(self, other: Frame) -> bool:
+        return self.state is other.state
 
     def write(self, key: str, value: bytes | None) -> None:
         with self.attempt.memory:

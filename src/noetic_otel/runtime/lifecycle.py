@@ -22,6 +22,7 @@ from noetic_otel.runtime.attempt import Attempt
 from noetic_otel.runtime.concurrency import current_task
 from noetic_otel.runtime.frame import Frame
 from noetic_otel.runtime.ledger_spans import note_drops, total_attributes
+from noetic_otel.runtime.placement import PLACE
 from noetic_otel.runtime.policy import Budget
 from noetic_otel.runtime.port import CLOSING
 from noetic_otel.runtime.recovery import recover
@@ -69,6 +70,9 @@ def _open(runtime: Runtime, writer: Writer, run: Run, budget: Budget | None) -> 
     )
     span.record.links.extend(Link(*link) for link in links)
     attempt.top = Frame(attempt, None, ledger.tree.top, span, None)
+    attempt.top.state.update(run.state)
+    if runtime._subprocess:
+        attempt.top.ambient = {PLACE: True}
     run.last_span = trace_id, span.record.span_id
     run.first_span = run.first_span or run.last_span
     run.status, run.updated_at, run.error = "running", time.time(), None
@@ -145,11 +149,7 @@ def _loaded(attempt: Attempt) -> Attributes:
 
 
 def shoo_strays(attempt: Attempt, error: BaseException | None) -> bool:
-    """Hasten the steps that outlive the root, and say whether any is still open.
-
-    A pause lets them finish. Otherwise their tasks are cancelled, as nobody awaits them any more;
-    a side effect, and a step in a thread, are waited for.
-    """
+    """Hasten the steps that outlive the root, and say whether any is still open."""
     if not attempt.open:
         return False
     with attempt.journal.lock:
@@ -159,10 +159,7 @@ def shoo_strays(attempt: Attempt, error: BaseException | None) -> bool:
             if task is current_task() or (is_task and task.get_loop().is_closed()):
                 # Only an interrupt in the midst of our own bookkeeping leaves such a frame open.
                 completion.abandon(frame, error or asyncio.CancelledError())
-            elif is_task and not attempt.is_pausing and not frame.guard and not frame.shooed:
-                frame.shooed = True
-                task.get_loop().call_soon_threadsafe(task.cancel)
-    return bool(attempt.open)
+        return attempt.shoo_below(attempt.top.node)
 
 
 def close_attempt(
@@ -218,6 +215,7 @@ def heed_cancellation(attempt: Attempt) -> None:
 def _conclude(attempt: Attempt, outcome: str, value: Any, error: BaseException | None) -> None:
     run, span, journal, ledger = attempt.run, attempt.span, attempt.journal, attempt.ledger
     parked = attrs.PARKED in span.record.attributes
+    run.usage = attempt.top.usage
     span.record.attributes.update(total_attributes(_stats(attempt, outcome)))
     if outcome == "completed":
         diverged = ledger.leave(ledger.tree.top, completed=True)

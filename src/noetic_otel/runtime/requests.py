@@ -32,6 +32,8 @@ _QUESTIONS = {
     "value_lost": "{step} had its effect in attempt {attempt}, but its value cannot be replayed.",
     "ambiguous": "{step} had its effect in attempt {attempt}, under a concurrent step whose"
     " arguments have no encoding. That may have been for another call than this one.",
+    "unrecorded": "{step} may have had its effect in the run that this one was restored or forked"
+    " from, of which the record is not whole.",
     "unmatched": "This call of {step} is new, but the one at {other} from attempt {attempt} has"
     " not been made again. They may stand for the same effect.",
 }
@@ -105,11 +107,13 @@ def rule(frame: Frame, call: Call, row: Start, blocker: Node | None) -> Ruling:
 def _doubt(frame: Frame, call: Call, row: Start, blocker: Node | None) -> Request | None:
     start, path = frame.node.start, frame.node.path
     assert start is not None
-    if call.uncertain and start.runs == 0:
+    if (call.uncertain or frame.attempt.run.doubtful) and start.runs == 0:
         start.runs, start.fate = 1, "interrupted"
     if start.runs > 0:
         if start.receipt is not None and frame.ambiguous is not None:
             cause = "ambiguous"
+        elif frame.attempt.run.doubtful and not start.marked:
+            cause = "unrecorded"
         elif start.fate in ("interrupted", "paused", "cancelled"):
             cause = "interrupted"
         else:
@@ -270,6 +274,7 @@ def account_for(frame: Frame, request: Request, blocker: Node | None) -> None:
     assert start is not None
     if _answer(request) != "result":
         return
+    attempt.ledger.tree.claim_below(frame.node)
     start.runs += 1
     start.attempt, start.marked = attempt.run.attempt, attempt.ledger.tree.epoch
     if request.cause != "unmatched":

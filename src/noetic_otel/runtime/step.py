@@ -9,9 +9,11 @@ from collections.abc import Awaitable, Callable, Collection, Coroutine
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from noetic_otel.errors import UsageError
+from noetic_otel.runtime import placement
 from noetic_otel.runtime.definition import Call, Definition, register, require_name
 from noetic_otel.runtime.dispatch import dispatch, dispatch_sync
 from noetic_otel.runtime.frame import CURRENT, Frame, current_frame
+from noetic_otel.runtime.placement import PLACE, Work, dispatch_placed, dispatch_placed_sync
 from noetic_otel.runtime.policy import Retry
 from noetic_otel.runtime.signature import Signature, arguments_of
 
@@ -22,6 +24,8 @@ log = logging.getLogger("noetic_otel")
 
 F = TypeVar("F", bound=Callable[..., Any])
 AsyncStep = Callable[..., Coroutine[Any, Any, Any]]
+
+_namesakes: dict[str, dict[str, Signature]] = {}
 
 
 @overload
@@ -42,6 +46,7 @@ def step(
     needs_approval: bool | Callable[..., bool] = False,
     approval_expiry: float | None = None,
     emit: bool | Callable[[LiveEvent], bool] = True,
+    subprocess: bool | None = None,
 ) -> Callable[[F], F]: ...
 
 
@@ -63,6 +68,8 @@ def step(function: Any = None, /, **options: Any) -> Any:
         needs_approval: Pause until a person approves; or a predicate, given the arguments.
         approval_expiry: Seconds after which an unanswered request counts as denied.
         emit: Whether its live events are published; or a filter for them.
+        subprocess: ``True`` runs the function in a new process, ``False`` in the runtime's. By
+            default it runs where its caller does, or as the runtime says.
     """
     if function is None:
         return lambda decorated: _code_step(decorated, **options)
@@ -77,9 +84,11 @@ def _code_step(
     replay_key: Callable[..., str] | None = None,
     ignore: Collection[str] = (),
     needs_approval: bool | Callable[..., bool] = False,
+    subprocess: bool | None = None,
     **options: Any,
 ) -> Callable[..., Any]:
     _check_options(function, options)
+    placement.require_choice(subprocess)
     step_id = getattr(function, "__name__", "") if id is None else id
     if version is not None:
         require_name("version", str(version), "INVALID_STEP_OPTIONS")
@@ -91,6 +100,9 @@ def _code_step(
         asks=bool(needs_approval) or not options.get("idempotent", True),
         **options,
     )
+    if id is None and signature.target is not None:
+        definition.namesakes = _namesakes.setdefault(step_id, {})
+        definition.namesakes[signature.target] = signature
 
     def call_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         call = Call(definition, signature.arguments(args, kwargs), durable=definition.durable)
@@ -103,18 +115,28 @@ def _code_step(
     def parent_frame() -> Frame | None:
         return current_frame(f"The guarded step {step_id!r}") if definition.asks else CURRENT.get()
 
-    async def run_async(*args: Any, **kwargs: Any) -> Any:
-        if (parent := parent_frame()) is None:
-            return await function(*args, **kwargs)
-        return await dispatch(parent, call_of(args, kwargs), lambda _: function(*args, **kwargs))
+    def placed(choice: bool | None) -> Callable[..., Any]:
+        async def run_async(*args: Any, **kwargs: Any) -> Any:
+            if (parent := parent_frame()) is None:
+                return await function(*args, **kwargs)
+            call = call_of(args, kwargs)
+            if choice is None and PLACE not in parent.ambient:
+                return await dispatch(parent, call, lambda _: function(*args, **kwargs))
+            return await dispatch_placed(parent, call, Work(definition, args, kwargs, choice))
 
-    def run_sync(*args: Any, **kwargs: Any) -> Any:
-        if (parent := parent_frame()) is None:
-            return function(*args, **kwargs)
-        return dispatch_sync(parent, call_of(args, kwargs), lambda _: function(*args, **kwargs))
+        def run_sync(*args: Any, **kwargs: Any) -> Any:
+            if (parent := parent_frame()) is None:
+                return function(*args, **kwargs)
+            call = call_of(args, kwargs)
+            if choice is None and PLACE not in parent.ambient:
+                return dispatch_sync(parent, call, lambda _: function(*args, **kwargs))
+            return dispatch_placed_sync(parent, call, Work(definition, args, kwargs, choice))
 
-    wrapper = run_async if inspect.iscoroutinefunction(function) else run_sync
-    return register(functools.wraps(function)(wrapper), definition)
+        wrapper = run_async if inspect.iscoroutinefunction(function) else run_sync
+        return functools.wraps(function)(wrapper)
+
+    definition.placed = placed
+    return register(placed(subprocess), definition)
 
 
 _PASSED_ON = {"durable", "idempotent", "retry", "timeout", "approval_expiry", "emit"}
@@ -180,4 +202,4 @@ def combinator(definition: Definition, body: Callable[[Frame, Any], Awaitable[An
 def publish(run: F, definition: Definition) -> F:
     """Give a function that dispatches ``definition`` its name, and register it as that step."""
     run.__name__ = run.__qualname__ = definition.id
-    return register(run, definition)
+    return register(placement.forwarded(run) if placement.ThisProcess.is_child else run, definition)

@@ -78,7 +78,7 @@ class Run(Struct, array_like=True):
     arguments_fingerprint: bytes | None = None
     """In such a run, what another store needs to make ``arguments_digest`` under its own key."""
     doubtful: bool = False
-    """It may have had side effects that its ledger does not show, so each new one is asked about."""
+    """It may have had side effects that its ledger lacks, so each new one is asked about."""
     inherited_keys: dict[str, str] = field(default_factory=dict)
     """In a fork, by path, the idempotency keys of the side effects that the old run began."""
 

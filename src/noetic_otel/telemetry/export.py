@@ -46,12 +46,17 @@ _REPEAT_AFTER_KILL = 1024
 
 class Export:
     def __init__(
-        self, store: Store, *, endpoint: str | None = None, legacy_attributes: bool = False
+        self,
+        store: Store,
+        *,
+        endpoint: str | None = None,
+        legacy_attributes: bool = False,
+        enabled: bool = True,
     ) -> None:
         self._store = store
         self._prepare = _with_legacy_names if legacy_attributes else _as_it_is
         self._given = None if endpoint is None else find_endpoint(endpoint)
-        self._disabled = sdk_disabled()
+        self._disabled = sdk_disabled() or not enabled
         self._provider: object = None
         self._bridge: Bridge | None = None
         self._shipper: Shipper | None = None

@@ -58,7 +58,9 @@ class CallFacts(NamedTuple):
         )  # fmt: skip
 
     def call(self) -> Call:
-        return Call(self._definition(), self.arguments, self.key, self.durable, self.needs_approval)
+        call = Call(self._definition(), self.arguments, key=self.key, durable=self.durable)
+        call.needs_approval = self.needs_approval
+        return call
 
     def _definition(self) -> Definition:
         try:

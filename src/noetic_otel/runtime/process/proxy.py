@@ -167,7 +167,9 @@ class _Span(RecordedSpan):
             content=ContentPolicy(facts.capture, scrub),
             adopt=functools.partial(frame.call, "attempt.journal.adopt"),
         )
-        super().__init__(cast(Any, journal), -1, Span(facts.trace_id, facts.span_id, None, "", 0, 0))
+        super().__init__(
+            cast(Any, journal), -1, Span(facts.trace_id, facts.span_id, None, "", 0, 0)
+        )
 
     def _forward(self, method: str, *args: Any) -> None:
         # OpenTelemetry's API never raises.

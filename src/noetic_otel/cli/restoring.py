@@ -1,0 +1,153 @@
+"""``restore`` and ``fork``."""
+
+from __future__ import annotations
+
+import shlex
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from noetic_otel.cli import terminal, words
+from noetic_otel.cli.options import JsonOption, RunArgument, StoreOption
+from noetic_otel.cli.source import Source
+from noetic_otel.errors import UsageError
+
+if TYPE_CHECKING:
+    from noetic_otel.restoring.restore import Reading
+
+_WHERE = "Where to read"
+
+FromOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--from",
+        metavar="SOURCE",
+        help="A trace file, a folder, `-`, or a Jaeger or Tempo URL. Repeatable.",
+        rich_help_panel=_WHERE,
+    ),
+]
+SinceOption = Annotated[
+    str | None,
+    typer.Option(metavar="WHEN", help="How far back to search a server.", rich_help_panel=_WHERE),
+]
+HeaderOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--header",
+        metavar="'NAME: VALUE'",
+        help="A header for the server. Repeatable.",
+        rich_help_panel=_WHERE,
+    ),
+]
+TimeoutOption = Annotated[
+    float,
+    typer.Option(metavar="SECONDS", help="How long to wait for a server.", rich_help_panel=_WHERE),
+]
+CutOffOption = Annotated[
+    bool,
+    typer.Option(
+        "--allow-cut-off",
+        help="Take a trace that ends in mid-attempt. Each new side effect then waits for a person.",
+    ),
+]
+
+
+def restore(
+    run_id: RunArgument = None,
+    origins: FromOption = None,
+    store: StoreOption = None,
+    allow_cut_off: CutOffOption = False,
+    since: SinceOption = None,
+    headers: HeaderOption = None,
+    timeout: TimeoutOption = 30.0,
+    as_json: JsonOption = False,
+) -> None:
+    """Put a run into a store from its trace, so that it can be resumed there.
+
+    The run must have been recorded with `Runtime(capture_values=True)`.
+    """
+    from noetic_otel.restoring import restore
+
+    if not origins:
+        raise UsageError("NO_SOURCE", "There is no trace to restore from.", "Give --from SOURCE.")
+    source = Source.from_options(None, origins, since, headers or [], timeout)
+    done = restore.restore(_read(source, run_id), run_id, store=store, allow_cut_off=allow_cut_off)
+    if as_json:
+        return terminal.say_json(done)
+    terminal.say(
+        f"Restored {done.run_id} to {done.store}: {done.status} after"
+        f" {words.many(done.attempts, 'attempt')}, with"
+        f" {words.many(done.entries, 'entry', 'entries')} and"
+        f" {words.many(done.receipts, 'receipt')}."
+    )
+    if done.cut_off:
+        terminal.say("Its trace was cut off, so each new side effect will wait for a person.")
+    if done.pending:
+        terminal.say(f"It waits for {words.many(done.pending, 'answer')}: see `pending`.")
+    if done.children:
+        terminal.say(f"Restore its detached children too: {', '.join(done.children)}.")
+    return _say_how_to_resume(done.run_id, store, done.step or "MODULE:STEP")
+
+
+def fork(
+    at: Annotated[
+        str,
+        typer.Option(
+            metavar="STEP", help="A step's path or span id, or its id, which means its first call."
+        ),
+    ],
+    run_id: RunArgument = None,
+    new_id: Annotated[
+        str | None, typer.Option("--run-id", metavar="ID", help="The fork's run id.")
+    ] = None,
+    store: StoreOption = None,
+    origins: FromOption = None,
+    allow_cut_off: CutOffOption = False,
+    since: SinceOption = None,
+    headers: HeaderOption = None,
+    timeout: TimeoutOption = 30.0,
+    as_json: JsonOption = False,
+) -> None:
+    """Make a new run that replays everything before a step, and runs the rest when resumed.
+
+    The old run is taken from the store, or with `--from` from a trace with captured values.
+    """
+    from noetic_otel.restoring import fork
+
+    source = Source.from_options(None, origins or [], since, headers or [], timeout)
+    spans = _read(source, run_id) if origins else None
+    done = fork.fork(
+        run_id, at=at, new_id=new_id, store=store, trace=spans, allow_cut_off=allow_cut_off
+    )
+    if as_json:
+        return terminal.say_json(done)
+    terminal.say(f"Forked {done.parent} at {done.at} as {done.run_id}.")
+    terminal.say(f"{words.many(len(done.replayed), 'step')} will replay.")
+    if done.lost:
+        terminal.say(f"These came before it, but have no entry and will run: {_some(done.lost)}.")
+    if done.guarded:
+        terminal.say(f"These side effects will not be repeated unasked: {_some(done.guarded)}.")
+    if done.doubtful:
+        terminal.say(
+            "Not all earlier side effects are known, so each new one will wait for a person."
+        )
+    step = done.step or "MODULE:STEP" if origins or not done.step else None
+    return _say_how_to_resume(done.run_id, store, step)
+
+
+def _read(source: Source, run_id: str | None) -> Reading:
+    from noetic_otel.restoring.restore import Reading
+
+    return Reading(source.read(run_id), source._losses)
+
+
+def _some(paths: tuple[str, ...]) -> str:
+    return ", ".join(paths[:5]) + (f" and {len(paths) - 5:,} more" if len(paths) > 5 else "")
+
+
+def _say_how_to_resume(run_id: str, store: str | None, step: str | None) -> None:
+    command = ["noetic-otel", "resume", run_id, *(["--step", step] if step else [])]
+    if store is not None:
+        # A URL may hold a password.
+        command += ["--store", "URL" if "://" in store else store]
+    terminal.say(f"Next: {shlex.join(command)}")

@@ -1,0 +1,214 @@
+"""A child that is a run of its own, and the handle that finds it again.
+
+The store is the only record of it, so a handle means the same before and after a restart.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+from weakref import WeakKeyDictionary
+
+import anyio
+
+from noetic_otel.errors import RunFailure, RunPaused, UsageError
+from noetic_otel.flow.channels import stoppable
+from noetic_otel.runtime.attempt import Attempt
+from noetic_otel.runtime.concurrency import Signal
+from noetic_otel.runtime.control import call_of
+from noetic_otel.runtime.definition import Step, find_step
+from noetic_otel.runtime.dispatch import invoke
+from noetic_otel.runtime.driver import drive_sync
+from noetic_otel.runtime.frame import CURRENT, Frame, current_frame
+from noetic_otel.runtime.placement import forwarded
+from noetic_otel.runtime.policy import require_amount
+from noetic_otel.runtime.submission import Submitted
+from noetic_otel.store.records import LogLine, Run
+
+if TYPE_CHECKING:
+    from noetic_otel.runtime.core import Runtime
+
+log = logging.getLogger("noetic_otel")
+
+_SEARCH_SECONDS = 0.5
+_LONGEST_POLL_SECONDS = 0.25
+
+_threads: WeakKeyDictionary[Runtime, dict[str, threading.Thread]] = WeakKeyDictionary()
+_counted: WeakKeyDictionary[Attempt, set[str]] = WeakKeyDictionary()
+_lock = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Launch:
+    """How a detached spawn starts its child. The spawn carries it as ``__noetic_launch__``."""
+
+    child: Step
+    root: Callable[[Frame, Any], Awaitable[Any]]
+
+
+class _Bound:
+    # A slot is no part of a value's encoding, so a handle can be recorded and replayed.
+    __slots__ = ("_runtime",)
+    _runtime: Runtime
+
+
+@dataclass(frozen=True)
+class Detached(_Bound):
+    """A detached child. A step may return it, store it in the state or pass it on."""
+
+    id: str
+    """The child's run id."""
+    spawn_id: str | None = None
+    """The spawn, if the child needs its layers or its choice of process to start again."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Detached, (self.id, self.spawn_id)
+
+    def using(self, runtime: Runtime) -> Detached:
+        """This handle, for use outside any run."""
+        object.__setattr__(self, "_runtime", runtime)
+        return self
+
+    @property
+    def status(self) -> Literal["running", "completed", "failed"]:
+        """A child that waits for a person is ``running``; a cancelled or parked one, ``failed``."""
+        return self._look()[0]
+
+    @property
+    def result(self) -> Any:
+        """``None`` until it has completed."""
+        return self._look()[1]
+
+    @property
+    def error(self) -> RunFailure | None:
+        return self._look()[2]
+
+    @forwarded
+    async def wait(self, timeout: float = math.inf) -> Any:
+        """The child's value, or its failure as a ``RunFailure``.
+
+        After ``timeout`` seconds this raises ``step_timeout``, and the child goes on.
+        """
+        require_amount("timeout", timeout)
+        frame, began, pause = CURRENT.get(), time.monotonic(), 0.005
+        signal = Signal()
+        with stoppable(frame, signal) if frame else contextlib.nullcontext():
+            while True:
+                status, value, error = await anyio.to_thread.run_sync(self._look)
+                if status != "running":
+                    break
+                if frame is not None and not frame.attempt.lets_finish(frame):
+                    frame.check_halt()
+                if (left := began + timeout - time.monotonic()) <= 0:
+                    message = f"Run {self.id!r} has not ended after {timeout:g} s. It goes on."
+                    raise RunFailure("step_timeout", message, limit=timeout, run_id=self.id)
+                with anyio.move_on_after(min(pause, left)):
+                    await signal.wait()
+                pause = min(pause * 1.5, _LONGEST_POLL_SECONDS)
+        if frame is not None:
+            await frame.off_loop(self._roll_up, frame)
+        if error is not None:
+            raise error
+        return value
+
+    @forwarded
+    def _look(self) -> tuple[Literal["running", "completed", "failed"], Any, RunFailure | None]:
+        runtime = self._home()
+        self._keep_going(runtime, self._find(runtime))
+        try:
+            return "completed", Submitted(runtime, self.id).result_sync(0), None
+        except (TimeoutError, RunPaused):
+            return "running", None, None
+        except RunFailure as failure:
+            return "failed", None, failure
+
+    def _home(self) -> Runtime:
+        if (frame := CURRENT.get()) is not None:
+            return frame.attempt.runtime
+        if not hasattr(self, "_runtime"):
+            raise UsageError(
+                "NO_ACTIVE_RUN",
+                f"The handle of {self.id!r} was replayed, and is used outside any run.",
+                "Write handle.using(runtime).",
+            )
+        return self._runtime
+
+    def _find(self, runtime: Runtime) -> Run:
+        deadline = time.monotonic() + _SEARCH_SECONDS
+        while (run := runtime._store.get_run(self.id)) is None:
+            if time.monotonic() > deadline:
+                message = f"The detached run {self.id!r} is not in {runtime._store.location}."
+                raise RunFailure("handle_evicted", message, run_id=self.id)
+            time.sleep(_SEARCH_SECONDS / 10)
+        return run
+
+    def _keep_going(self, runtime: Runtime, run: Run, launch: Launch | None = None) -> None:
+        """Start the child's next attempt if it needs one. The store lets only one writer in."""
+        frame, threads = CURRENT.get(), _threads.setdefault(runtime, {})
+        stopping = runtime._closed or (frame is not None and frame.attempt.stopped is not None)
+        if stopping or self.id in threads or not _needs_attempt(runtime, run):
+            return
+        if launch is None and self.spawn_id is not None:
+            launch = getattr(find_step(self.spawn_id), "__noetic_launch__", None)
+            if launch is None:
+                raise UsageError(
+                    "UNKNOWN_STEP",
+                    f"Run {self.id!r} must be resumed by the spawn {self.spawn_id!r}.",
+                    "Build that spawn at the top level of a module, not inside a step.",
+                )
+        child, args, call = call_of(runtime, run, launch and launch.child)
+        opened = threading.Event()
+
+        async def root(input: Any) -> Any:
+            opened.set()
+            top = current_frame()
+            return await (launch.root(top, input) if launch else invoke(top, child, input))
+
+        def drive() -> None:
+            try:
+                drive_sync(runtime, root, args, call)
+            except BaseException as error:
+                # How it ended is in the store, where the handle looks.
+                log.debug("Detached run %r stopped: %s", self.id, type(error).__qualname__)
+            finally:
+                del threads[self.id]
+                opened.set()
+
+        thread = threading.Thread(target=drive, name=f"noetic-run {self.id}", daemon=True)
+        if threads.setdefault(self.id, thread) is thread:
+            thread.start()
+            # Once it is live, closing the runtime will see to it.
+            opened.wait()
+
+    def _roll_up(self, frame: Frame) -> None:
+        """Count the child's usage under the step that first waited for it, in every attempt."""
+        attempt, path = frame.attempt, frame.node.path.encode()
+        with _lock:
+            counted = _counted.setdefault(attempt, set())
+            if self.id in counted:
+                return
+            name = f"run:{attempt.run.run_id}:awaited {self.id}"
+            first = attempt.store.read_log(name)
+            if first and first[0].data != path:
+                return
+            counted.add(self.id)
+        if not first:
+            frame.stage([LogLine(name, 0, path)])
+        if usage := self._find(attempt.runtime).usage:
+            frame.add_usage(usage, replayed=True)
+
+
+def _needs_attempt(runtime: Runtime, run: Run) -> bool:
+    store = runtime._store
+    if run.status == "running":
+        return run.run_id in store.abandoned()
+    if run.status == "paused":
+        now = time.time()
+        return all((r.expires_at or math.inf) <= now for r in store.pending(run.run_id))
+    return run.status in ("queued", "interrupted")

@@ -1,0 +1,199 @@
+"""A new run that replays an old one up to a step, and runs the rest."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+import uuid
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from noetic_otel.conventions import attrs, digests, names
+from noetic_otel.conventions.span import Attributes, Link
+from noetic_otel.ledger.exposure import stats_of
+from noetic_otel.ledger.identity import Digester
+from noetic_otel.rebuild.grouping import only_run, unknown_run
+from noetic_otel.rebuild.run import assemble
+from noetic_otel.restoring.fork_point import ForkPoint
+from noetic_otel.restoring.inheritance import Inheritance
+from noetic_otel.restoring.restore import TraceLike, restore
+from noetic_otel.restoring.stores import StoreLike, new_run, opened
+from noetic_otel.runtime.attempt import unique
+from noetic_otel.runtime.capture import stored_state
+from noetic_otel.runtime.definition import require_name
+from noetic_otel.runtime.ledger_spans import total_attributes
+from noetic_otel.runtime.recovery import recover
+from noetic_otel.store import Store, Writer, open_store
+from noetic_otel.store.records import Commit, Run, Snapshot, Start
+from noetic_otel.telemetry.content import ContentPolicy
+from noetic_otel.telemetry.export import default_resource
+from noetic_otel.telemetry.journal import Journal, new_trace_id
+
+
+class Forked(Struct, frozen=True):
+    run_id: str
+    parent: str
+    store: str
+    at: str
+    """The path of the first step that is to run again."""
+    replayed: tuple[str, ...]
+    """The outermost steps before it, which will replay."""
+    lost: tuple[str, ...]
+    """Steps before it whose entries the old run no longer holds, and which will run too."""
+    guarded: tuple[str, ...]
+    """Side effects at or after it. The same call gets its receipt; another asks a person."""
+    doubtful: bool
+    """Not all of the old run's side effects are known, so each new one will be asked about."""
+    step: str | None
+    """Its root step as ``module:function``. Nothing has been imported."""
+
+
+def fork(
+    run_id: str | None = None,
+    *,
+    at: str,
+    new_id: str | None = None,
+    store: StoreLike = None,
+    trace: TraceLike | None = None,
+    allow_cut_off: bool = False,
+) -> Forked:
+    """Store a fork of a run. Resume it to run it; the old run is left as it is.
+
+    Args:
+        run_id: It may be left out where there is one run.
+        at: A step's path or span id, or its id, which means its first call.
+        new_id: The fork's run id.
+        store: Where the fork goes, and where the old run is unless ``trace`` is given.
+        trace: Take the old run from here, as ``restore`` would.
+        allow_cut_off: As for ``restore``.
+    """
+    if new_id is not None:
+        require_name("run id", new_id, "INVALID_NAME")
+    with contextlib.ExitStack() as stack:
+        if trace is None:
+            source = stack.enter_context(opened(store, create=False))
+            return _fork(source, source, run_id, at, new_id)
+        source = stack.enter_context(contextlib.closing(open_store(":memory:")))
+        restored = restore(trace, run_id, store=source, allow_cut_off=allow_cut_off)
+        target = stack.enter_context(opened(store, create=True))
+        return replace(_fork(source, target, restored.run_id, at, new_id), step=restored.step)
+
+
+def _fork(source: Store, target: Store, old_id: str | None, at: str, new_id: str | None) -> Forked:
+    if old_id is None or source.get_run(old_id) is None:
+        known = [run.run_id for run in source.list_runs()]
+        if old_id is not None:
+            raise unknown_run(old_id, known)
+        old_id = only_run(known)
+    # Holding the old run refuses a live one, and keeps it still while it is read.
+    writer = source.acquire(old_id)
+    try:
+        old = recover(source, writer, None)
+        rows = stored_state(source, old_id, source.snapshot(old_id))
+        trace = assemble(old_id, source.spans(old_id))
+        messages = source.messages(old_id)
+    finally:
+        writer.release()
+    point = ForkPoint(trace, rows.starts, at)
+    stem = old_id.encode()[:100].decode(errors="ignore")
+    new_id = new_id or f"{stem}-fork-{uuid.uuid4().hex[:6]}"
+    inheritance = Inheritance(rows, point, old_id, new_id)
+
+    now, digest = time.time(), Digester(old.digest_key or source.digest_key)
+    effects = [start.path for start in rows.starts if start.guarded and start.runs]
+    run = replace(
+        old, run_id=new_id, status="queued", attempt=1, created_at=now, updated_at=now,
+        traceparent=None, parent_run=old_id, crash_path=None, crashes=0, crash_progress="",
+        result=None, error=None, usage=None, submitted=False,
+    )  # fmt: skip
+    if target is not source:
+        run.arguments_digest = Digester(target.digest_key).seal(old.arguments_fingerprint or b"")
+    called = [node.span for node in trace.nodes if node.path == point.path]
+    run.parent_span = (called[-1].trace_id, called[-1].span_id) if called else old.last_span
+    run.inherited_keys = {path: unique(old, digest, path) for path in effects}
+    later = [start for start in rows.starts if start.path not in point.before]
+    run.doubtful = old.doubtful or _may_have_detached_effects(source, later)
+    with new_run(target, new_id, messages) as writer:
+        _first_attempt(writer, run, inheritance, point.path, digest)
+    return Forked(
+        new_id,
+        old_id,
+        target.location,
+        point.path,
+        tuple(inheritance.replayed),
+        tuple(inheritance.lost),
+        tuple(path for path in effects if path not in point.before),
+        run.doubtful,
+        old.target,
+    )
+
+
+def _may_have_detached_effects(store: Store, starts: list[Start]) -> bool:
+    """The fork will start children of its own, which have none of the old ones' receipts."""
+    for start in starts:
+        if start.kind == names.SPAWN and start.memo is not None:
+            child = store.get_run(start.memo.decode())
+            if child is None or child.status != "completed":
+                return True
+            rows = store.snapshot(child.run_id).starts
+            if any(row.guarded for row in rows) or _may_have_detached_effects(store, rows):
+                return True
+    return False
+
+
+def _first_attempt(
+    writer: Writer, run: Run, inheritance: Inheritance, at: str, digest: Digester
+) -> None:
+    """It runs nothing. A span for each entry lets the fork's own trace rebuild its ledger."""
+    journal = Journal(writer, run, ContentPolicy(), lambda *_: None, lambda _: None)
+    journal.pending = commit = inheritance.commit()
+    known = {
+        attrs.PARENT_RUN: run.parent_run,
+        attrs.FORKED_AT: at,
+        attrs.SESSION_ID: run.session_id,
+        attrs.CONVERSATION_ID: run.session_id,
+        attrs.RESOURCE_ID: run.resource_id,
+    }
+    identity: Attributes = {name: value for name, value in known.items() if value is not None}
+    head = journal.open(
+        f"{names.ATTEMPT} {run.name}",
+        new_trace_id(),
+        None,
+        identity | {attrs.OPERATION: names.ATTEMPT},
+        instant=True,
+    )
+    head.record.links.extend([Link(*run.parent_span)] if run.parent_span else [])
+    run.first_span = run.last_span = head.record.trace_id, head.record.span_id
+    loaded = {digests.KEY_ID: digest(b"key id")[:16], attrs.LOADED: 0, attrs.NEXT_SEQ: 0}
+    start = journal.child(
+        head, f"{names.ATTEMPT_START} {run.name}", identity | loaded, instant=True
+    )
+    journal.close(start, "completed", instant=True)
+    for entry in commit.entries:
+        attributes = {
+            attrs.NODE_ID: entry.step_id,
+            attrs.STEP_KIND: entry.kind,
+            attrs.STEP_PATH: entry.path,
+            attrs.INPUT_DIGEST: entry.input_digest,
+            attrs.OUTPUT_DIGEST: entry.output_digest,
+            attrs.LEDGER_OUTCOME: "recorded",
+            attrs.LEDGER_SEQ: entry.seq,
+            attrs.LEDGER_BYTES: entry.size,
+            attrs.LEDGER_ENTRIES: entry.seq + 1,
+        }
+        span = journal.child(head, f"{names.REPLAY} {entry.step_id}", attributes, instant=True)
+        span.record.links.append(Link(entry.trace_id, entry.span_id))
+        journal.close(span, "replayed", instant=True)
+    head.record.attributes.update(_totals(commit))
+    head.record.attributes[attrs.ATTEMPT_SPANS] = journal.span_count
+    journal.close(head, "paused", instant=True)
+    commit.run, commit.resource, commit.sync = run, default_resource(), True
+    writer.commit(commit)
+
+
+def _totals(commit: Commit) -> Attributes:
+    assert commit.tally is not None
+    return total_attributes(
+        stats_of(Snapshot(commit.starts, commit.entries, commit.tally, [], [], []))
+    )

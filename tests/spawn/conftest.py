@@ -1,0 +1,9 @@
+import pytest
+
+from noetic_otel import Runtime
+
+
+@pytest.fixture
+def runtime():
+    with Runtime(":memory:") as made:
+        yield made

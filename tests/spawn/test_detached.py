@@ -1,0 +1,135 @@
+import threading
+from pathlib import Path
+
+import anyio
+import pytest
+
+from noetic_otel import Retention, RunFailure, Runtime, UsageError, current_run, spawn, step
+from noetic_otel.rebuild import audit_run, rebuild_run
+from tests.spawn import jobs
+from tests.spawn.processes import killed_after, wait_until
+
+
+def test_the_handle_comes_at_once_and_waits_can_be_repeated(runtime, tmp_path):
+    file = str(tmp_path / "f")
+
+    @step
+    async def main():
+        handle = await jobs.launch(file)
+        with pytest.raises(RunFailure, match="step_timeout"):
+            await handle.wait(0.02)
+        assert (handle.status, handle.result, handle.error) == ("running", None, None)
+        assert current_run().usage.input_tokens is None
+        Path(f"{file}.go").touch()
+        assert await handle.wait() == await handle.wait() == handle.result == jobs.Report(0, 40)
+        return handle.id, handle.status, current_run().usage.input_tokens
+
+    child_id, status, tokens = runtime.run_sync(main, run_id="r", resource_id="shop")
+    assert (status, tokens) == ("completed", 5)
+    spawned = next(s for s in runtime._store.spans("r") if s.name == "spawn background")
+    child = rebuild_run(runtime._store.spans(child_id))
+    head = child.nodes[0].span
+    assert spawned.attributes["noetic.run.child"] == child_id
+    assert [link.span_id for link in head.links] == [spawned.span_id]
+    assert head.trace_id != spawned.trace_id
+    assert (head.attributes["noetic.run.parent"], child.session_id) == ("r", "errands")
+    assert head.attributes["noetic.resource.id"] == "shop"
+
+
+@pytest.mark.parametrize("root", ["parent", "launch"])
+def test_a_killed_parent_finds_the_same_child(tmp_path, root):
+    store, file = tmp_path / "s.db", str(tmp_path / "f")
+    if root == "parent":
+        with killed_after(store, root, file):
+            wait_until(lambda: jobs.noted(f"{file}.waits"))
+    else:
+        with Runtime(store) as runtime:
+            handle = runtime.run_sync(jobs.launch, file, run_id="r")
+            wait_until(lambda: jobs.noted(f"{file}.waits"))
+            assert handle.status == "running", "it outlives its parent"
+    Path(f"{file}.go").touch()
+    with Runtime(store) as runtime:
+        assert runtime._store.list_runs()[1].status == "interrupted"
+        result = runtime.run_sync(getattr(jobs, root), file, run_id="r")
+        if root == "parent":
+            assert result == (40, 5)
+        else:
+            assert anyio.run(result.using(runtime).wait).total == 40
+        runs = runtime._store.list_runs()
+        assert [run.status for run in runs] == ["completed"] * 2
+        for run in runs:
+            assert audit_run(rebuild_run(runtime._store.spans(run.run_id))).verdict == "clean"
+    assert jobs.noted(file) == ["began:1", "charged:1"]
+
+
+def test_a_child_that_was_removed_is_not_started_again(tmp_path):
+    file = str(tmp_path / "f")
+    Path(f"{file}.go").touch()
+
+    @step
+    async def main():
+        await (await jobs.background(file)).wait()
+        jobs.pid()
+        raise ValueError
+
+    with Runtime(":memory:", retention=Retention(max_entries=1)) as runtime:
+        with pytest.raises(ValueError):
+            runtime.run_sync(main, run_id="r")
+        wait_until(lambda: not runtime._live)
+        runtime.clear(runtime._store.list_runs()[1].run_id)
+        with pytest.raises(RunFailure, match="handle_evicted"):
+            runtime.run_sync(main, run_id="r")
+    assert jobs.noted(file) == ["began:1", "charged:1"]
+
+
+def test_usage_rolls_up_once_across_attempts(runtime, tmp_path):
+    file = str(tmp_path / "f")
+    Path(f"{file}.go").touch()
+
+    @step
+    async def collect(handle):
+        await handle.wait()
+
+    @step
+    async def main():
+        handle = await jobs.background(file)
+        await spawn("apart", collect)(handle)
+        await handle.wait()
+        raise ValueError(current_run().usage.input_tokens)
+
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"^5$"):
+            runtime.run_sync(main, run_id="r")
+
+
+def test_a_failure_reaches_the_handle_and_not_the_parent(runtime):
+    @step
+    def broken(_):
+        raise KeyError("lost")
+
+    @step
+    async def main():
+        handle = await spawn.detached("d", broken)()
+        with pytest.raises(RunFailure, match="KeyError"):
+            await handle.wait()
+        return handle.status, handle.error.kind
+
+    assert runtime.run_sync(main) == ("failed", "step_failed")
+
+
+def test_a_paused_child_goes_on_once_it_is_answered(runtime, tmp_path):
+    @step
+    async def main():
+        handle = await spawn.detached("d", jobs.refund, subprocess=True)(str(tmp_path / "f"))
+        (request,) = await anyio.to_thread.run_sync(wait_until, runtime.pending)
+        assert (request.run_id, handle.status) == (handle.id, "running")
+        runtime.approve(request.id)
+        return await handle.wait()
+
+    assert runtime.run_sync(main) == "refunded"
+
+
+def test_an_input_that_cannot_be_stored_is_refused(runtime):
+    with pytest.raises(UsageError, match="INVALID_SPAWN_INPUT"):
+        runtime.run_sync(jobs.background, threading.Lock())
+    assert len(runtime._store.list_runs()) == 1
