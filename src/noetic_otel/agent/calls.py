@@ -30,8 +30,15 @@ from noetic_otel.conventions import attrs, genai
 from noetic_otel.conventions.span import ERROR
 from noetic_otel.errors import UsageError
 from noetic_otel.runtime.definition import Call, Definition, Hooks
-from noetic_otel.runtime.dispatch import dispatch, may_handle, note_retry, resolve, start_afresh
-from noetic_otel.runtime.frame import Frame
+from noetic_otel.runtime.dispatch import (
+    dispatch,
+    may_handle,
+    note_retry,
+    outlast_strays,
+    resolve,
+    start_afresh,
+)
+from noetic_otel.runtime.frame import Frame, Try
 from noetic_otel.runtime.signature import arguments_of
 from noetic_otel.store.records import Decision, Request
 
@@ -171,10 +178,11 @@ class ToolStep(Hooks):
         frame.keeps_children |= retry is not None
         for tries in itertools.count(1):
             try:
-                if limit is None:
-                    return await tool.run(self._arguments, context)
-                with anyio.move_on_after(limit):
-                    return await tool.run(self._arguments, context)
+                with Try(frame):
+                    if limit is None:
+                        return await tool.run(self._arguments, context)
+                    with anyio.move_on_after(limit):
+                        return await tool.run(self._arguments, context)
                 kind: ev.ErrorKind = "transient" if tool.idempotent else "fatal"
                 raise ToolError(f"It took more than {limit:g} s.", kind)
             except Exception as error:
@@ -187,6 +195,7 @@ class ToolStep(Hooks):
                 await frame.off_loop(note_retry, frame, tries, type(error).__qualname__, delay)
             with frame.idle():
                 await anyio.sleep(delay)
+            await outlast_strays(frame)
             start_afresh(frame)
             self._arguments = tool.parse(self._call.input or {})
         raise AssertionError("unreachable")

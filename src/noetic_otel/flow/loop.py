@@ -14,7 +14,14 @@ from noetic_otel.flow.settings import function_identity
 from noetic_otel.flow.verdicts import LoopSnapshot, Predicate, Verdict, predicate_of
 from noetic_otel.runtime.current import private_state
 from noetic_otel.runtime.definition import Definition, Step, definition_of
-from noetic_otel.runtime.dispatch import invoke, may_handle, resolve, scope
+from noetic_otel.runtime.dispatch import (
+    invoke,
+    may_handle,
+    outlast_strays,
+    resolve,
+    scope,
+    start_afresh,
+)
 from noetic_otel.runtime.frame import Frame
 from noetic_otel.runtime.policy import require_amount, require_choice, require_count
 from noetic_otel.runtime.step import AsyncStep, combinator
@@ -99,9 +106,8 @@ class _Passes:
             frame.span.record.attributes[attrs.LOOP_PASSES] = number
             verdict = await self._pass(number, input)
             if verdict is None:
-                frame.check_halt()
-                with frame.attempt.journal.lock:
-                    frame.attempt.ledger.tree.release(frame.node, only=self.place)
+                await outlast_strays(frame)
+                start_afresh(frame, only=self.place)
                 continue
             if verdict.stop:
                 return self.history[-1]

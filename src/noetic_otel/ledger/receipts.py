@@ -27,8 +27,15 @@ def nearby_effects(tree: Tree, parent: Node, step_id: str | None = None) -> Iter
             yield node
 
 
-def in_the_way(tree: Tree, parent: Node, call: Start) -> Node | None:
-    """The effect that a person should look at before this unmatched call may run."""
+def in_the_way(tree: Tree, parent: Node, call: Start, *, named: bool) -> Node | None:
+    """The effect that a person should look at before this unmatched call may run.
+
+    A call that a replay key has ``named`` differs from those with other keys, but not from one
+    that was made before its step had a key.
+    """
+    if named:
+        unnamed = (n for n in tree.unnamed_effects.get(call.step_id, ()) if n.path in tree.effects)
+        return _likeliest([n for n in unnamed if n.start and not n.start.accounted], call)
     if call.queue_fed:
         # Workers may swap messages on resume, and the call then turns up under another parent.
         for node in tree.effects.values():
@@ -37,9 +44,12 @@ def in_the_way(tree: Tree, parent: Node, call: Start) -> Node | None:
             same = (effect.step_id, effect.digest) == (call.step_id, call.digest)
             if same and effect.queue_fed and not effect.accounted:
                 return node
-    nearby = list(nearby_effects(tree, parent, call.step_id))
-    alike = (node for node in nearby if node.start and node.start.digest == call.digest)
-    return next(alike, nearby[0] if nearby else None)
+    return _likeliest(list(nearby_effects(tree, parent, call.step_id)), call)
+
+
+def _likeliest(effects: list[Node], call: Start) -> Node | None:
+    alike = (node for node in effects if node.start and node.start.digest == call.digest)
+    return next(alike, effects[0] if effects else None)
 
 
 def _existed(node: Node, epoch: int) -> bool:

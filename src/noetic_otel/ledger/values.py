@@ -120,7 +120,11 @@ def _describe_instance(value: Any, identities: bool) -> Any:
         if shape != "model":
             raise
         shape, content = "validated", _validated(value)
-    return {"$": shape, "type": classes.name_of(cls), "v": content}
+    described = {"$": shape, "type": classes.name_of(cls), "v": content}
+    if shape == "enum":
+        # With auto(), a new member gives the others' values to their neighbours.
+        described["name"] = value.name
+    return described
 
 
 @functools.lru_cache(maxsize=4096)
@@ -195,7 +199,10 @@ def _revive(plain: Any) -> Any:
         return _READERS[tag](content)
     if tag == "path":
         return _PATHS[plain["type"]](content)
-    return _revive_instance(tag, classes.find(plain["type"]), content)
+    value = _revive_instance(tag, classes.find(plain["type"]), content)
+    if tag == "enum" and plain.get("name", value.name) != value.name:
+        raise LookupError(f"the members of {type(value).__qualname__} have other values now")
+    return value
 
 
 def _revive_instance(shape: str, cls: Any, content: Any) -> Any:

@@ -12,8 +12,9 @@ from noetic_otel.ledger.retention import Dropped
 from noetic_otel.ledger.tree import LOST, Node, Tree
 from noetic_otel.ledger.values import Undecodable
 from noetic_otel.runtime import completion, replay, requests
+from noetic_otel.runtime.concurrency import on_event_loop
 from noetic_otel.runtime.definition import Call
-from noetic_otel.runtime.frame import Frame
+from noetic_otel.runtime.frame import TRY, Frame
 from noetic_otel.runtime.grace import Grace
 from noetic_otel.runtime.ledger_spans import note_drops, step_attributes
 from noetic_otel.store.records import Start
@@ -37,9 +38,8 @@ def admit(parent: Frame, call: Call, task: Any, grace: Grace) -> Frame | Served 
         _refuse_misuse(parent, call)
         key_path = None if call.key is None else identity.keyed_path(step.escaped_id, call.key)
         if key_path is None:
-            node = tree.match(parent.node, row, task is parent.task)
-        elif (node := tree.keyed.get(key_path)) is not None and node.open:
-            _refuse_recursion(parent, node)
+            node = tree.match(parent.node, row, task is parent.task, step.namesakes_sources())
+        elif (node := tree.keyed.get(key_path)) and _key_is_busy(parent, call, node, grace):
             return None
         corrupt: list[Dropped] = []
         if node is not None and (entry := replay.servable(parent, call, node)) is not None:
@@ -53,10 +53,11 @@ def admit(parent: Frame, call: Call, task: Any, grace: Grace) -> Frame | Served 
         if stopping and fresh and not call.needs_approval:
             raise parent.halt()
         if not stopping and tree.effects and _must_wait(parent, call, row, node, task, grace):
+            note_drops(attempt.span, "corrupt", corrupt, attempt.journal)
             return None
         blocker = None
-        if row.guarded and fresh and (key_path is None or call.positional_key) and tree.effects:
-            blocker = receipts.in_the_way(tree, parent.ambiguous or parent.node, row)
+        if row.guarded and fresh and tree.effects:
+            blocker = _in_the_way(parent, call, row)
             if stopping and blocker is not None:
                 # Its own call can no longer start, so it may not be in the way at all.
                 raise parent.halt()
@@ -68,6 +69,9 @@ def admit(parent: Frame, call: Call, task: Any, grace: Grace) -> Frame | Served 
         if node is None:
             node = tree.add(parent.node, row, step.escaped_id, key_path)
         else:
+            if node.claimed:
+                # Its key has come again, and there is no entry to serve.
+                tree.release(node)
             tree.claim(node, parent.node)
         frame = _open(parent, call, row, node, task)
         if corrupt:
@@ -95,7 +99,7 @@ def _row_for(parent: Frame, call: Call, task: Any) -> Start:
 
 def _refuse_misuse(parent: Frame, call: Call) -> None:
     step = call.step
-    if parent.ended:
+    if parent.ended or ((tried := TRY.get()) and tried.ended and tried.frame is parent):
         raise UsageError(
             "STEP_AFTER_PARENT",
             f"Step {step.id!r} was called after its parent, {parent.node.path}, had ended.",
@@ -119,13 +123,34 @@ def _refuse_misuse(parent: Frame, call: Call) -> None:
         )
 
 
-def _refuse_recursion(parent: Frame, node: Node) -> None:
+def _key_is_busy(parent: Frame, call: Call, node: Node, grace: Grace) -> bool:
+    """Whether an earlier call with this key, or a step that it left behind, is still running."""
+    if node.source in call.step.namesakes_sources():
+        raise UsageError(
+            "DUPLICATE_STEP_ID",
+            f"{node.path} was recorded by another function that is also named {call.step.id!r}.",
+            "A replay key belongs to a step's id, so give each of the two an id= of its own.",
+        )
+    if not node.claimed:
+        return False
     if any(frame.node is node for frame in parent.chain()):
         raise UsageError(
             "REPLAY_KEY_IN_USE",
             f"{node.path} was called from inside itself.",
             "Give the inner call a replay key of its own.",
         )
+    if node.open:
+        return True
+    can_wait = grace.allowed or not on_event_loop()
+    unserved = bool(node.children) and replay.servable(parent, call, node) is None
+    return unserved and can_wait and parent.attempt.shoo_below(node, parent.guard)
+
+
+def _in_the_way(parent: Frame, call: Call, row: Start) -> Node | None:
+    tree, above = parent.attempt.ledger.tree, parent.ambiguous or parent.node
+    return receipts.in_the_way(
+        tree, above, row, named=call.key is not None and not call.positional_key
+    )
 
 
 def _must_wait(
@@ -135,10 +160,9 @@ def _must_wait(
     attempt = parent.attempt
     tree, above = attempt.ledger.tree, parent.ambiguous or parent.node
     if row.guarded:
-        named = call.key is not None and not call.positional_key
-        if named or (node is not None and node.has_effect):
+        if node is not None and node.has_effect:
             return False
-        return receipts.in_the_way(tree, above, row) is not None and grace.lasts(parent)
+        return _in_the_way(parent, call, row) is not None and grace.lasts(parent)
     # A def step below this one could not wait, so this one waits for it.
     concurrent = parent.branched or task is not parent.task
     if not concurrent or (node is not None and not _is_younger_than_effects(node, tree)):
@@ -207,7 +231,7 @@ def _open(parent: Frame, call: Call, row: Start, node: Node, task: Any) -> Frame
         frame.branched = True
         if call.arguments.opaque and call.key is None and frame.ambiguous is None:
             frame.ambiguous = parent.node
-    if step.retry is not None:
+    if step.retry is not None or node.keyed:
         frame.keeps_children = True
     if row.guarded:
         frame.guard = frame

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import math
 import sys
 import threading
 from collections.abc import Awaitable, Callable
@@ -41,6 +42,14 @@ def is_cancellation(error: BaseException) -> bool:
     return isinstance(error, asyncio.CancelledError) or bool(
         trio and isinstance(error, trio.Cancelled)
     )
+
+
+def being_cancelled() -> bool:
+    """Whether the running task has been asked to stop, even if it has caught that."""
+    task = current_task()
+    if isinstance(task, asyncio.Task) and task.cancelling():
+        return True
+    return anyio.current_effective_deadline() == -math.inf
 
 
 def loop_caller() -> Callable[[Callable[[], object]], None]:

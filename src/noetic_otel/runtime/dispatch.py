@@ -21,9 +21,9 @@ from noetic_otel.conventions.span import Attributes
 from noetic_otel.errors import RunFailure, UsageError
 from noetic_otel.runtime.admission import Served, admit, open_scope
 from noetic_otel.runtime.completion import complete, fail, leave_scope
-from noetic_otel.runtime.concurrency import Shield, current_task, on_event_loop
+from noetic_otel.runtime.concurrency import Shield, being_cancelled, current_task, on_event_loop
 from noetic_otel.runtime.definition import Call, Step
-from noetic_otel.runtime.frame import CURRENT, Frame
+from noetic_otel.runtime.frame import CURRENT, Frame, Try
 from noetic_otel.runtime.grace import POLL_SECONDS, Grace
 
 T = TypeVar("T")
@@ -51,6 +51,9 @@ class Inside:
 async def dispatch(parent: Frame, call: Call, body: Callable[[Frame], Awaitable[T]]) -> T:
     task, grace, shield = current_task(), Grace(), Shield()
     remote = parent.attempt.store.remote
+    if not call.step.idempotent and parent.attempt.stopped is None:
+        # Once it is shielded, nothing would tell it that its branch was cancelled beforehand.
+        await anyio.lowlevel.checkpoint_if_cancelled()
     try:
         while True:
             if remote:
@@ -70,6 +73,9 @@ async def dispatch(parent: Frame, call: Call, body: Callable[[Frame], Awaitable[
                 with Inside(frame):
                     plain = call.step.retry is None and call.step.timeout is None
                     value = await (body(frame) if plain else _tries(frame, call, body))
+                if parent.attempt.stopped and call.step.kind == "code" and being_cancelled():
+                    # It may have caught the cancellation, and given only part of its result.
+                    raise frame.halt()
             else:
                 value = await shield.run(lambda: _guarded(frame, call, body))
         except BaseException as error:
@@ -115,7 +121,7 @@ async def _tries(frame: Frame, call: Call, body: Callable[[Frame], Awaitable[T]]
     limit = call.step.timeout
     for tries in itertools.count(1):
         try:
-            with anyio.move_on_after(limit):
+            with Try(frame), anyio.move_on_after(limit):
                 return await body(frame)
             message = f"It took more than {limit} s."
             raise RunFailure("step_timeout", message, step_id=call.step.id, limit=limit)
@@ -125,6 +131,7 @@ async def _tries(frame: Frame, call: Call, body: Callable[[Frame], Awaitable[T]]
                 raise
         with frame.idle():
             await anyio.sleep(delay)
+        await outlast_strays(frame)
         start_afresh(frame)
     raise AssertionError("unreachable")
 
@@ -132,13 +139,22 @@ async def _tries(frame: Frame, call: Call, body: Callable[[Frame], Awaitable[T]]
 def _tries_sync(frame: Frame, body: Callable[[Frame], T]) -> T:
     for tries in itertools.count(1):
         try:
-            return body(frame)
+            with Try(frame):
+                return body(frame)
         except Exception as error:
             delay = _delay_before_next(frame, tries, error)
             if delay is None:
                 raise
         with frame.idle():
             time.sleep(delay)
+        while _has_strays(frame):
+            if on_event_loop():
+                raise UsageError(
+                    "STEP_STILL_OPEN",
+                    f"A try of {frame.node.path} failed while a step that it called still runs.",
+                    "Make it an async def, which can wait for that step before it tries again.",
+                )
+            time.sleep(POLL_SECONDS)
         start_afresh(frame)
     raise AssertionError("unreachable")
 
@@ -164,11 +180,25 @@ def may_handle(frame: Frame, error: Exception) -> bool:
     return not frame.halted and not isinstance(error, UsageError)
 
 
-def start_afresh(frame: Frame) -> None:
-    """Begin a new try of the frame's children. It must have had ``keeps_children`` set."""
-    frame.check_halt()
+async def outlast_strays(frame: Frame) -> None:
+    """Wait out what a failed try left running, as ``gather`` does. A new try would repeat it."""
+    while _has_strays(frame):
+        await anyio.sleep(POLL_SECONDS)
+
+
+def _has_strays(frame: Frame) -> bool:
+    return bool(frame.open_below) and frame.attempt.shoo_below(frame.node, frame.guard)
+
+
+def start_afresh(frame: Frame, only: int | None = None) -> None:
+    """Begin a new try of the frame's children, or of one of its scopes.
+
+    It must have had ``keeps_children`` set, and have no step open below it.
+    """
+    if not frame.attempt.lets_finish(frame):
+        frame.check_halt()
     with frame.attempt.journal.lock:
-        frame.attempt.ledger.tree.release(frame.node)
+        frame.attempt.ledger.tree.release(frame.node, only)
 
 
 @contextlib.asynccontextmanager

@@ -10,7 +10,7 @@ from noetic_otel.conventions import attrs, names
 from noetic_otel.conventions.span import Link
 from noetic_otel.ledger import effects, values
 from noetic_otel.ledger.retention import Dropped
-from noetic_otel.ledger.tree import Node
+from noetic_otel.ledger.tree import FINISHED, Node
 from noetic_otel.runtime.definition import Call
 from noetic_otel.runtime.frame import Frame
 from noetic_otel.runtime.ledger_spans import step_attributes
@@ -31,6 +31,9 @@ def servable(parent: Frame, call: Call, node: Node) -> Entry | None:
     if start.receipt is not None and (start.guarded or start.version == step.version):
         inherited = start.receipt.attempt < parent.attempt.run.attempt and not node.keyed
         return None if start.guarded and inherited and parent.ambiguous else start.receipt
+    if start.guarded and start.fate not in FINISHED:
+        # A person had it run again, so an older entry no longer says what happened.
+        return None
     entry = node.entry
     if entry is not None and (entry.version == step.version or not step.idempotent):
         return entry
