@@ -1,5 +1,7 @@
 """Random deterministic programs, made of every kind of step."""
 
+import asyncio
+import contextlib
 import functools
 import random
 
@@ -24,7 +26,7 @@ LEAVES = ["value", "plain", "state", "send", "big", "fresh", "keyed", "usage", "
 EFFECTS = ["charge", "charge_sync", "approved"]
 BRANCHES = [
     "sequence", "sequence", "gather", "all", "settle", "map", "race", "loop", "pipe", "retry",
-    "conditional", "spawn", "schedule",
+    "conditional", "spawn", "schedule", "stray", "named", "on_error", "cancelled",
 ]  # fmt: skip
 
 
@@ -36,6 +38,13 @@ def grow(rng, depth, effects):
     if kind in ("race", "schedule"):
         return [kind]
     return [kind, *(grow(rng, depth - 1, effects) for _ in range(rng.randint(1, 3)))]
+
+
+async def native_gather(*calls):
+    """Unlike a task group, it leaves the other tasks running when one of them fails."""
+    if asyncio._get_running_loop() is None:
+        return await gather(*calls)
+    return await asyncio.gather(*(call() for call in calls))
 
 
 class Program:
@@ -71,6 +80,8 @@ class Program:
 
         def pay(amount, label):
             lab.note(["effect", label])
+            # A kill at a random commit seldom falls between an effect and its receipt.
+            lab.die(random.Random(f"{self.seed} {label}").random() < 0.3)
             return f"paid {amount} for {label}"
 
         @step(idempotent=False, ignore=["label"])
@@ -145,7 +156,7 @@ class Program:
         kind, *shapes = shape
         children = [self._build(child, f"{name}{n}") for n, child in enumerate(shapes)]
         inner = getattr(self, f"_{kind}")(name, children) if kind in BRANCHES else None
-        retry = Retry(2, initial_delay=0) if kind == "retry" else None
+        retry = Retry(2, initial_delay=0) if kind in ("retry", "stray") else None
 
         # Siblings share an id, so that only their arguments tell them apart.
         @step(id=f"level{len(name)}", retry=retry)
@@ -172,7 +183,11 @@ class Program:
         return run
 
     def _gather(self, name, children):
-        return lambda label: gather(*(functools.partial(child, label) for child in children))
+        def run(label):
+            calls = [functools.partial(child, label) for child in children]
+            return (native_gather if len(label) % 2 else gather)(*calls)
+
+        return run
 
     def _all(self, name, children):
         return parallel(name, [child.step for child in children], concurrency=2)
@@ -230,6 +245,64 @@ class Program:
                 tried.add(key)
                 raise ConnectionError
             return paid, [await child(label) for child in children]
+
+        return run
+
+    def _first_time(self):
+        """A function that fails the first time that it gets a label in an attempt."""
+        tried = set()
+
+        async def check(label):
+            await self.dawdle(label + "?")
+            if (key := (label, current_run().attempt)) not in tried:
+                tried.add(key)
+                raise ConnectionError
+
+        return check
+
+    def _paying(self, name, **options):
+        @step(id=f"pay{name}", **options)
+        async def pay(label):
+            await self.dawdle(label)
+            return await self._leaf("charge" if self._has_effects else "big", label + "s")
+
+        return pay
+
+    def _stray(self, name, children):
+        """The first try fails while a sibling is paying, or is about to."""
+        check, pay = self._first_time(), self._paying(name)
+
+        async def run(label):
+            paid, _ = await native_gather(lambda: pay(label), lambda: check(label))
+            return paid, [await child(label) for child in children]
+
+        return run
+
+    def _on_error(self, name, children):
+        body = step(id=f"try{name}")(self._stray(name, children))
+        return loop(name, body, until=until.max_steps(1), on_error=lambda _: "retry")
+
+    def _named(self, name, children):
+        pay = self._paying(name, replay_key=lambda label: label)
+
+        async def run(label):
+            return await pay(label), [await child(label) for child in children], await pay(label)
+
+        return run
+
+    def _cancelled(self, name, children):
+        """A step is cancelled part way, and its key is then called for again."""
+        pay = self._paying(name, replay_key=lambda label: label)
+
+        async def run(label):
+            if asyncio._get_running_loop() is not None:
+                task = asyncio.ensure_future(pay(label))
+                await self.dawdle(label + "!")
+                task.cancel()
+                await asyncio.wait([task])
+                with contextlib.suppress(asyncio.CancelledError):
+                    task.result()
+            return await pay(label), [await child(label) for child in children]
 
         return run
 
