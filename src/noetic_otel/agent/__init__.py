@@ -1,9 +1,14 @@
 """Model and tool steps, and the agent loop that recovers from any point."""
 
 from noetic_otel.agent.abort import Abort
+from noetic_otel.agent.acp.options import AcpAgent, PermissionRequest
+from noetic_otel.agent.acp.steps import acp_agent
 from noetic_otel.agent.adapters import Files, Shell
 from noetic_otel.agent.agent import Agent, AgentResult
 from noetic_otel.agent.compaction import Compaction, Microcompaction, Summaries
+from noetic_otel.agent.decisions.questions import Answer, Decision, Question
+from noetic_otel.agent.decisions.steps import decide, route_switch
+from noetic_otel.agent.decisions.weighing import DecisionModel, Weights
 from noetic_otel.agent.delivery import Delivery, analyze_delivery
 from noetic_otel.agent.hooks import Hooks, StopAgent
 from noetic_otel.agent.log import EventLog
@@ -17,17 +22,23 @@ from noetic_otel.agent.tools import Tool, ToolContext, tool
 
 __all__ = [
     "Abort",
+    "AcpAgent",
     "Agent",
     "AgentResult",
+    "Answer",
     "Compaction",
+    "Decision",
+    "DecisionModel",
     "Delivery",
     "Deny",
     "EventLog",
     "Files",
     "Hooks",
     "Microcompaction",
+    "PermissionRequest",
     "Policy",
     "Profile",
+    "Question",
     "Shell",
     "StopAgent",
     "Summaries",
@@ -37,9 +48,13 @@ __all__ = [
     "ToolResult",
     "ToolState",
     "ToolUI",
+    "Weights",
+    "acp_agent",
     "analyze_delivery",
     "call_model",
+    "decide",
     "invoke_tool",
     "read_logs",
+    "route_switch",
     "tool",
 ]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -14,16 +13,16 @@ from noetic_otel.agent import events as ev
 from noetic_otel.agent.compaction import SUMMARY_INSTRUCTIONS, SUMMARY_MAX_TOKENS, summary_fault
 from noetic_otel.agent.drafting import DraftWriter
 from noetic_otel.agent.log import message_events
-from noetic_otel.agent.metering import model_attributes
+from noetic_otel.agent.oneshot import chat_call, hear_out
 from noetic_otel.agent.recovery import terminal_for
 from noetic_otel.agent.run import AgentRun, evaluate
 from noetic_otel.agent.settings import checked_instructions
 from noetic_otel.agent.stream import ask
 from noetic_otel.conventions import genai
-from noetic_otel.conventions.span import CLIENT, INTERNAL, Attributes
+from noetic_otel.conventions.span import Attributes
 from noetic_otel.errors import RunFailure
 from noetic_otel.flow.loop import TOOL_CALLS
-from noetic_otel.models.events import ModelEvent, Stop, TextDelta, ToolCallEnd
+from noetic_otel.models.events import Stop
 from noetic_otel.models.messages import Message
 from noetic_otel.models.protocol import Model, ModelRequest
 from noetic_otel.models.schema import OutputFormat
@@ -43,17 +42,7 @@ _NO_ARGUMENTS = Arguments(b"{}")
 def _call(
     step: Definition, key: str, model: Model, attributes: Attributes, hooks: Hooks = NO_HOOKS
 ) -> Call:
-    # With a receipt, retention cannot make a resume pay for the call again.
-    return Call(
-        step,
-        _NO_ARGUMENTS,
-        key,
-        receipt=True,
-        subject=model.name,
-        span_kind=CLIENT if model.server else INTERNAL,
-        attributes=model_attributes(model) | attributes,
-        hooks=hooks,
-    )
+    return chat_call(step, _NO_ARGUMENTS, model, key, attributes, hooks)
 
 
 class ModelStep(Hooks):
@@ -182,38 +171,15 @@ def parse_output(format: OutputFormat, text: str, step_id: str) -> Any:
         ) from error
 
 
-async def _hear_aside(
-    frame: Frame, model: Model, request: ModelRequest, retries: int = 2, timeout: float = 120.0
-) -> tuple[str, Stop, bool]:
-    """The text of a reply that no log holds, its stop, and whether it called a tool."""
-    pieces: list[str] = []
-    called = False
-
-    async def listen(event: ModelEvent) -> None:
-        nonlocal called
-        called |= isinstance(event, ToolCallEnd)
-        if isinstance(event, TextDelta):
-            pieces.append(event.text)
-
-    if frame.attempt.journal.content.capture:
-        content.capture_request(frame.span, request, None, whole=True)
-    stop = await ask(frame, model, request, listen, max_retries=retries, idle_timeout=timeout)
-    text = "".join(pieces).strip()
-    if frame.attempt.journal.content.capture:
-        content.capture_reply(frame.span, Message("assistant", text), stop.reason)
-    return text, stop, called
-
-
 async def ask_aside(parent: Frame, model: Model, prompt: str, instructions: str | None) -> str:
     """A model step outside the conversation, known by what it asks."""
     request = ModelRequest((Message("user", prompt),), instructions)
 
     async def body(frame: Frame) -> str:
-        return (await _hear_aside(frame, model, request))[0]
+        return (await hear_out(frame, model, request)).text
 
     arguments = arguments_of({"model": model.name, "prompt": prompt, "system": instructions})
-    call = dataclasses.replace(_call(_ASIDE, "", model, {}), arguments=arguments, key=None)
-    return await dispatch(parent, call, body)
+    return await dispatch(parent, chat_call(_ASIDE, arguments, model), body)
 
 
 async def summarise(run: AgentRun, number: int, model: Model, transcript: str) -> str:
@@ -224,10 +190,10 @@ async def summarise(run: AgentRun, number: int, model: Model, transcript: str) -
 
     async def body(frame: Frame) -> str:
         retries, timeout = run.settings.max_retries, run.settings.idle_timeout
-        summary, stop, called = await _hear_aside(frame, model, request, retries, timeout)
+        summary, stop, called = await hear_out(frame, model, request, retries, timeout)
         fault = summary_fault(summary)
-        if terminal_for(stop.reason, has_calls=called) != ev.Terminal("completed"):
-            fault = f"The summary stopped with the reason {stop.reason!r}."
+        if terminal_for(stop, has_calls=called) != ev.Terminal("completed"):
+            fault = f"The summary stopped with the reason {stop!r}."
         if fault:
             raise RunFailure("model_parse_error", fault, step_id=run.settings.name, raw=summary)
         return summary

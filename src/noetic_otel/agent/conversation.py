@@ -6,11 +6,13 @@ So an entry stays small, replay restores the conversation, and a parallel path g
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
 from noetic_otel.agent.log import EventLog
 from noetic_otel.errors import UsageError
 from noetic_otel.models.messages import Message
+from noetic_otel.models.schema import to_json
 from noetic_otel.runtime.attempt import Attempt
 from noetic_otel.runtime.current import private_state
 from noetic_otel.runtime.frame import Frame
@@ -47,6 +49,15 @@ async def messages(frame: Frame, name: str | None) -> tuple[Message, ...]:
         return known
     read: tuple[Message, ...] = await frame.off_loop(_read, frame.attempt.store, name)
     return read
+
+
+def transcript(said: Iterable[Message]) -> str:
+    """As plain text, for a reader that takes no part in the conversation."""
+    paragraphs = []
+    for message in said:
+        calls = (f"[calls {call.name} {to_json(call.input)}]" for call in message.tool_calls)
+        paragraphs.append(" ".join(filter(None, [f"{message.role}:", message.text, *calls])))
+    return "\n\n".join(paragraphs)
 
 
 def _read(store: Store, name: str | None) -> tuple[Message, ...]:

@@ -49,7 +49,6 @@ def request_attributes(request: ModelRequest) -> Attributes:
             genai.MAX_TOKENS: request.max_tokens,
             genai.TEMPERATURE: None if request.temperature is None else float(request.temperature),
             genai.TOP_P: None if request.top_p is None else float(request.top_p),
-            genai.STOP_SEQUENCES: list(request.stop_sequences) or None,
             genai.OUTPUT_TYPE: "json" if request.output_schema else None,
         }
     )

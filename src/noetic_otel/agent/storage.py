@@ -23,7 +23,7 @@ def _generations(store: Store, run_id: str, path: str) -> Iterator[EventLog]:
         yield log
 
 
-async def open_own_log(frame: Frame) -> tuple[EventLog, int]:
+async def open_own_log(frame: Frame, *, afresh: bool = False) -> tuple[EventLog, int]:
     """The step's log, and how many conversations the step has had, this one included."""
     attempt, path = frame.attempt, frame.node.path
     if attempt.journal.pending.lines:
@@ -31,7 +31,7 @@ async def open_own_log(frame: Frame) -> tuple[EventLog, int]:
         await frame.flush()
     run_id = attempt.run.run_id
     logs: list[EventLog] = await frame.off_loop(list, _generations(attempt.store, run_id, path))
-    if logs and not _starts_afresh(frame, logs[-1]):
+    if logs and not afresh and not _starts_afresh(frame, logs[-1]):
         return logs[-1], len(logs)
     return EventLog(_name(run_id, path, len(logs) + 1)), len(logs) + 1
 

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 import anyio
 
 from noetic_otel.agent.metering import Meter, request_attributes, sole_instrumentation
-from noetic_otel.conventions import attrs
+from noetic_otel.conventions import attrs, genai
 from noetic_otel.errors import NoeticError, RunFailure
 from noetic_otel.models.events import ModelEvent, Stop
 from noetic_otel.models.failures import ModelError, classify
@@ -37,6 +37,13 @@ async def ask(
     """
     attributes = frame.span.record.attributes
     attributes |= request_attributes(request)
+    # They are pieces of a prompt, and may come from a workflow document.
+    stops = [
+        frame.attempt.journal.content.scrub(genai.STOP_SEQUENCES, stop)
+        for stop in request.stop_sequences
+    ]
+    if kept := [stop for stop in stops if stop]:
+        attributes[genai.STOP_SEQUENCES] = kept
     meter, error_type = Meter(model, attributes), "cancelled"
     try:
         for tries in itertools.count(1):

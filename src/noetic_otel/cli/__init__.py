@@ -39,6 +39,7 @@ COMMANDS: dict[str, tuple[str, str]] = {
     "report": ("Read traces", "view:report"),
     "restore": ("Operate runs", "restoring:restore"),
     "fork": ("Operate runs", "restoring:fork"),
+    "workflow": ("Set up", "documents:commands"),
     # end of commands
 }
 

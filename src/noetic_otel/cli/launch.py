@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 import typer
 
+from noetic_otel.cli.documents import AllowCodeOption, MaxDepthOption, RegistryOption, Terms
 from noetic_otel.cli.operate import STILL_GOING, existing_runtime, request_lines, store_flag
 from noetic_otel.cli.options import JsonOption, StoreOption
 from noetic_otel.cli.settings import Settings, takes_settings
@@ -24,10 +25,14 @@ from noetic_otel.errors import RunFailure, RunPaused, UsageError
 if TYPE_CHECKING:
     from noetic_otel.runtime.core import Runtime
 
-PAUSED, FAILED, INTERRUPTED = 4, 5, 130
+PAUSED, FAILED, INTERRUPTED, TERMINATED = 4, 5, 130, 143
+_NOT_FOUND = ("UNKNOWN_STEP", "UNKNOWN_MODULE", "WORKFLOW_NOT_READABLE")
 
 StepArgument = Annotated[
-    str, typer.Argument(metavar="STEP", help="`module:function` or `path/to/file.py:function`.")
+    str,
+    typer.Argument(
+        metavar="STEP", help="`module:function`, `path/to/file.py:function` or `workflow.json`."
+    ),
 ]
 Arguments = Annotated[
     list[str] | None,
@@ -52,6 +57,9 @@ def run(
     session_id: SessionOption = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
+    registry: RegistryOption = None,
+    allow_code: AllowCodeOption = False,
+    max_depth: MaxDepthOption = None,
 ) -> None:
     """Run a step durably, and print its result as JSON.
 
@@ -60,7 +68,7 @@ def run(
     from noetic_otel.runtime.core import Runtime
     from noetic_otel.runtime.driver import drive_sync
 
-    step, origin = load_root(target)
+    step, origin = load_root(target, Terms(registry, allow_code, max_depth))
     args = parse_arguments(step, arguments or [])
     with Runtime(store, **settings) as runtime:
         call = runtime._describe(step, args, run_id, session_id)
@@ -84,6 +92,9 @@ def resume(
     ] = False,
     store: StoreOption = None,
     as_json: JsonOption = False,
+    registry: RegistryOption = None,
+    allow_code: AllowCodeOption = False,
+    max_depth: MaxDepthOption = None,
 ) -> None:
     """Resume a run with its stored arguments. This imports the module that started it.
 
@@ -106,9 +117,9 @@ def resume(
                 "Add --step module:name.",
             )
         try:
-            step, _ = load_root(target)
+            step, _ = load_root(target, Terms(registry, allow_code, max_depth), stored.origin)
         except UsageError as error:
-            hint = "Say where the step is with --step." if "UNKNOWN" in error.code else error.hint
+            hint = "Say where the step is with --step." if error.code in _NOT_FOUND else error.hint
             raise UsageError(error.code, error.message, hint) from None
         _report(
             runtime,
@@ -130,6 +141,9 @@ def submit(
     ] = None,
     store: StoreOption = None,
     as_json: JsonOption = False,
+    registry: RegistryOption = None,
+    allow_code: AllowCodeOption = False,
+    max_depth: MaxDepthOption = None,
 ) -> None:
     """Queue a run for a worker, and print its id. It joins the trace in `$TRACEPARENT`.
 
@@ -141,7 +155,7 @@ def submit(
 
     limit = math.inf if timeout is None else timeout
     require_amount("--timeout", limit)
-    step, origin = load_root(target)
+    step, origin = load_root(target, Terms(registry, allow_code, max_depth))
     args = parse_arguments(step, arguments or [])
     with Runtime(store) as runtime:
         call = runtime._describe(step, args, run_id, session_id)
@@ -193,8 +207,10 @@ def _report(
     except (KeyboardInterrupt, SystemExit) as stop:
         then = "goes on." if watching else f"was interrupted. To go on: {again}"
         say(f"Run {run_id} {then}", error=True)
-        code = stop.code if isinstance(stop, SystemExit) else INTERRUPTED
-        exit_status = code if isinstance(code, int) and code else FAILED
+        exit_status = INTERRUPTED
+        if isinstance(stop, SystemExit):
+            # A status that a step chose could be taken for one of ours.
+            exit_status = TERMINATED if stop.code == TERMINATED else FAILED
     except UsageError:
         raise
     except Exception as error:

@@ -11,23 +11,37 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from noetic_otel.cli.documents import NO_TERMS, Terms, is_document, load_document
 from noetic_otel.errors import UsageError
 
 if TYPE_CHECKING:
     from noetic_otel.runtime.definition import Step
 
 
-def load_root(target: str) -> tuple[Step, str]:
+def load_root(target: str, terms: Terms = NO_TERMS, stored: str | None = None) -> tuple[Step, str]:
     """The step that ``run``, ``resume`` and ``submit`` are given, and a name that finds it again
     from any folder. Every kind of file that can be run is told apart here."""
     from noetic_otel.runtime import targets
 
+    if is_document(target):
+        return load_document(target, terms, stored=stored)
+    if terms != NO_TERMS:
+        raise UsageError(
+            "INVALID_ARGUMENTS",
+            f"--registry, --allow-code and --max-depth are for a document, and {target} is none.",
+            "Leave them out, or name a .json file.",
+        )
+    return targets.load_step(target), findable(target)
+
+
+def findable(target: str) -> str:
+    from noetic_otel.runtime import targets
+
     place, name = targets.split_target(target)
-    step = targets.load_step(target)
     beside = os.path.join(*place.split(".")) + ".py"
     if targets.is_file(place) or ("." not in place and os.path.isfile(place := beside)):
-        return step, os.path.abspath(place) + (f":{name}" if name else "")
-    return step, target
+        return os.path.abspath(place) + (f":{name}" if name else "")
+    return target
 
 
 def parse_arguments(step: Step, texts: Sequence[str]) -> tuple[Any, ...]:

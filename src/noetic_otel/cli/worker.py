@@ -11,6 +11,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from noetic_otel.cli.documents import (
+    AllowCodeOption,
+    MaxDepthOption,
+    RegistryOption,
+    Terms,
+    is_document,
+)
 from noetic_otel.cli.options import StoreOption
 from noetic_otel.cli.settings import Settings, takes_settings
 from noetic_otel.cli.steps import load_root
@@ -30,7 +37,7 @@ def worker(
         list[str],
         typer.Argument(
             metavar="MODULE...",
-            help="A module or file, for all its steps; or `module:function`, for one.",
+            help="A module or file, for all its steps; `module:function`; or a document.",
         ),
     ],
     concurrency: Annotated[int, typer.Option(metavar="N", help="The most runs at once.")] = 8,
@@ -47,6 +54,9 @@ def worker(
         bool, typer.Option("--verbose", help="Log the tracebacks of failed runs.")
     ] = False,
     store: StoreOption = None,
+    registry: RegistryOption = None,
+    allow_code: AllowCodeOption = False,
+    max_depth: MaxDepthOption = None,
 ) -> None:
     """Run what is submitted, and resume runs that are answered or whose process died.
 
@@ -57,7 +67,9 @@ def worker(
 
     steps = []
     for target in targets:
-        if split_target(target)[1] or (os.path.isfile(target) and not target.endswith(".py")):
+        if is_document(target):
+            steps.append(load_root(target, Terms(registry, allow_code, max_depth))[0])
+        elif split_target(target)[1]:
             steps.append(load_root(target)[0])
         else:
             steps += offered_steps(load_module(target)).values()

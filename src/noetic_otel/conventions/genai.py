@@ -27,7 +27,7 @@ _CHAT = "model calls"
 MAX_TOKENS = attribute("gen_ai.request.max_tokens", "int", _CHAT, "As requested.")
 TEMPERATURE = attribute("gen_ai.request.temperature", "double", _CHAT, "As requested.")
 TOP_P = attribute("gen_ai.request.top_p", "double", _CHAT, "As requested.")
-STOP_SEQUENCES = attribute("gen_ai.request.stop_sequences", "string[]", _CHAT, "As requested.")
+STOP_SEQUENCES = attribute("gen_ai.request.stop_sequences", "string[]", _CHAT, "Content.")
 STREAM = attribute("gen_ai.request.stream", "bool", _CHAT, "The reply was streamed.")
 OUTPUT_TYPE = attribute("gen_ai.output.type", "string", _CHAT, "`json` for structured output.")
 RESPONSE_ID = attribute("gen_ai.response.id", "string", _CHAT, "The provider's id for the reply.")
@@ -38,6 +38,12 @@ FIRST_CHUNK = attribute(
 )
 REASONING_TOKENS = attribute(
     "gen_ai.usage.reasoning.output_tokens", "int", _CHAT, "Output tokens spent on reasoning."
+)
+USAGE_REPEATED = attribute(
+    "noetic.usage.repeated",
+    "bool",
+    "another library's model call",
+    "Its usage is that of a `chat` step or its replay, so sums leave it out.",
 )
 SERVER_ADDRESS = attribute("server.address", "string", _CHAT, "The provider's host.")
 SERVER_PORT = attribute("server.port", "int", _CHAT, "Its port.")

@@ -78,6 +78,8 @@ class Predicate:
 def predicate_of(until: object) -> Predicate:
     if isinstance(until, Predicate):
         return until
+    if as_predicate := getattr(until, "__noetic_until__", None):
+        return predicate_of(as_predicate())
     if getattr(until, "__module__", None) == "noetic_otel.flow.until" or not callable(until):
         raise UsageError(
             "MISSING_UNTIL_PREDICATE",

@@ -74,6 +74,11 @@ def to_json(value: Any, *, stable: bool = False) -> str:
 _FENCED = re.compile(r"\s*```(?:json)?\s*\n(.*)```\s*", re.DOTALL)
 
 
+def unfenced(text: str) -> str:
+    """Models like to put a Markdown fence around their JSON."""
+    return fenced[1] if (fenced := _FENCED.fullmatch(text)) else text
+
+
 class OutputFormat:
     """A type that a model's final text must parse as."""
 
@@ -90,7 +95,5 @@ class OutputFormat:
 
     def parse(self, text: str) -> Any:
         """Raise ``ValueError`` if it does not fit. A Markdown fence around it all is allowed."""
-        if fenced := _FENCED.fullmatch(text):
-            text = fenced[1]
-        parsed: Any = msgspec.json.decode(text, type=self._parsed_as, dec_hook=_build)
+        parsed: Any = msgspec.json.decode(unfenced(text), type=self._parsed_as, dec_hook=_build)
         return parsed.value if self._wrapped else parsed

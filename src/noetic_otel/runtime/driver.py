@@ -195,3 +195,5 @@ def _end(attempt: Attempt, value: Any, error: BaseException | None) -> BaseExcep
         # Only now, since a shutdown takes an attempt that is not listed for closed.
         if live.get(run_id) is attempt:
             live.pop(run_id, None)
+        while attempt.on_end:
+            attempt.on_end.pop()()

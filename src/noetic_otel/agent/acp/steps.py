@@ -1,0 +1,167 @@
+"""``acp_agent``: one turn of an outside agent, as a step."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+from noetic_otel.agent import content, conversation
+from noetic_otel.agent import events as ev
+from noetic_otel.agent.acp import pool
+from noetic_otel.agent.acp.minutes import Minutes
+from noetic_otel.agent.acp.options import AcpAgent
+from noetic_otel.agent.acp.turn import Turn, opened
+from noetic_otel.agent.agent import arguments_for, inputs_of, one_input
+from noetic_otel.agent.checks import one_of
+from noetic_otel.agent.storage import open_own_log
+from noetic_otel.conventions import acp, attrs, genai
+from noetic_otel.conventions.span import CLIENT, INTERNAL
+from noetic_otel.errors import RunFailure, UsageError
+from noetic_otel.models.messages import Content, Message, Text, blocks_of
+from noetic_otel.models.protocol import ModelRequest
+from noetic_otel.runtime.definition import Call, Definition, require_name
+from noetic_otel.runtime.dispatch import dispatch, resolve
+from noetic_otel.runtime.frame import Frame, current_frame
+from noetic_otel.runtime.live_approval import withdraw_stale
+from noetic_otel.runtime.step import AsyncStep, publish
+
+_ENDINGS = {
+    "end_turn": ev.Terminal("completed"),
+    "max_tokens": ev.Terminal("max_tokens"),
+    "max_turn_requests": ev.Terminal("max_turns"),
+    "cancelled": ev.Terminal("aborted", by="user"),
+    "refusal": ev.Terminal("error", code="invalid_request"),
+}
+
+
+def acp_agent(
+    id: str,
+    agent: AcpAgent,
+    *,
+    prompt: str | Callable[[Any], Any] | None = None,
+    keep_alive: Literal["step", "run", "runtime"] = "step",
+    reuse: str | None = None,
+    idempotent: bool = False,
+    timeout: float | None = None,
+    version: int | str | None = None,
+) -> AsyncStep:
+    """A step that gives one turn to an Agent Client Protocol agent, and gives what it said.
+
+    Args:
+        prompt: Text, or a function of the input. The default is the input itself.
+        keep_alive: How long the session lasts. A new one is also sent the conversation so far.
+        reuse: Steps with one key share one session, a turn at a time. The default is the id.
+        idempotent: Say ``True`` only if a turn that was cut off may be taken again unasked.
+        timeout: Seconds after which the turn is cancelled.
+    """
+    if not isinstance(agent, AcpAgent):
+        message = f"The agent of {id!r} is a {type(agent).__name__}."
+        raise UsageError("INVALID_STEP_OPTIONS", message, "Give AcpAgent(name, command).")
+    one_of("keep_alive", keep_alive, ("step", "run", "runtime"))
+    if reuse is not None:
+        require_name("reuse key", reuse, "INVALID_STEP_OPTIONS")
+        if keep_alive == "step":
+            raise UsageError(
+                "ACP_REUSE_WITHOUT_KEEPALIVE",
+                f"Step {id!r} shares the session {reuse!r}, which would end with the step.",
+                'Set keep_alive to "run" or "runtime".',
+            )
+    definition = Definition(
+        id,
+        genai.INVOKE_AGENT,
+        one_input(str, ""),
+        "" if version is None else str(version),
+        idempotent=idempotent,
+        timeout=timeout,
+        settings=[agent.name, prompt if isinstance(prompt, str) else None],
+        asks=not idempotent,
+    )
+    attributes = {attrs.OPERATION: genai.INVOKE_AGENT, attrs.PROVIDER: "acp"}
+    attributes[genai.AGENT_NAME] = agent.name
+
+    async def run(input: Any = None) -> str:
+        parent = current_frame(f"The ACP step {id!r}")
+        given = await resolve(prompt(input)) if callable(prompt) else prompt or input
+        inputs, head = inputs_of(given), conversation.head(parent)
+        if not inputs:
+            message = f"The ACP step {id!r} has neither an input nor a prompt."
+            raise UsageError("INVALID_CONTENT", message, "Give it one.")
+        after = conversation.identity(parent, head)
+        call = Call(definition, arguments_for(inputs, agent=agent.name, after=after))
+        call.subject, call.attributes = agent.name, attributes
+        call.span_kind = INTERNAL if callable(agent.start) else CLIENT
+        step = _Step(agent, keep_alive, reuse or id, inputs[0].content, head)
+        return await dispatch(parent, call, step.body)
+
+    return publish(run, definition)
+
+
+class _Step:
+    def __init__(
+        self, agent: AcpAgent, keep_alive: str, key: str, prompt: Content, head: str | None
+    ) -> None:
+        self._agent, self._keep_alive, self._key = agent, keep_alive, key
+        self._prompt, self._head = prompt, head
+
+    async def body(self, frame: Frame) -> str:
+        agent = self._agent
+        frame.ambient = {**frame.ambient, "agent": agent.name}
+        async with contextlib.AsyncExitStack() as stack:
+            with _harmless(frame):
+                await frame.off_loop(withdraw_stale, frame)
+                earlier = await conversation.messages(frame, self._head)
+                log, _ = await open_own_log(frame, afresh=True)
+                session = pool.session(frame, agent, self._keep_alive, self._key)
+                link = await stack.enter_async_context(session)
+                await opened(frame, agent, link)
+                blocks = blocks_of(self._prompt)
+                if earlier and not link.turns:
+                    so_far = f"The conversation so far:\n\n{conversation.transcript(earlier)}"
+                    blocks = (Text(so_far), *blocks)
+                sent = link.blocks_for(blocks)
+            frame.span.record.attributes |= {acp.REUSED: link.turns > 0, genai.AGENT_LOG: log.name}
+            if frame.attempt.journal.content.capture:
+                request = ModelRequest((Message("user", blocks),))
+                content.capture_request(frame.span, request, None, whole=True)
+            minutes = Minutes(frame, log)
+            opening = ev.RunOpened(frame.attempt.run.run_id, frame.node.path, self._head)
+            minutes.write(opening, ev.UserInput(self._prompt))
+            await frame.flush()
+            reason = ""
+            try:
+                reason = await Turn(frame, agent, link, minutes).take(sent)
+            finally:
+                _close(frame, minutes, reason)
+        if reason == "refusal":
+            message = f"The agent {agent.name!r} refused."
+            raise RunFailure("model_refused", message, step_id=frame.step_id, refusal=minutes.text)
+        if reason == "cancelled":
+            frame.check_halt()
+            message = f"The turn of {agent.name!r} was cancelled."
+            raise RunFailure("cancelled", message, step_id=frame.step_id)
+        conversation.advance(frame, log.name, earlier + log.messages())
+        return minutes.text
+
+
+@contextlib.contextmanager
+def _harmless(frame: Frame) -> Iterator[None]:
+    """Until the prompt is sent, a failure has had no effect, so a resume need not ask about it."""
+    try:
+        yield
+    except Exception:
+        start = frame.node.start
+        # After an earlier run the count names the answer that was spent, and must stand.
+        if start is not None and start.guarded and start.runs == 1:
+            start.runs = 0
+        raise
+
+
+def _close(frame: Frame, minutes: Minutes, reason: str) -> None:
+    ending = _ENDINGS.get(reason, ev.Terminal("error", code="unknown"))
+    minutes.close(ending)
+    frame.span.record.attributes[genai.AGENT_OUTCOME] = ending.outcome
+    if reason:
+        frame.span.record.attributes[acp.STOP_REASON] = reason
+    if frame.attempt.journal.content.capture:
+        content.capture_reply(frame.span, Message("assistant", minutes.text), reason)

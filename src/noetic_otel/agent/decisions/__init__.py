@@ -1,0 +1,1 @@
+"""Named questions put to a model, and the steps that branch or stop on its answers."""
