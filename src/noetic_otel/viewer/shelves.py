@@ -55,6 +55,8 @@ class Reader(Protocol):
     @property
     def since(self) -> float | None: ...
 
+    def __exit__(self, *_: object) -> None: ...
+
     def open_store(self) -> Store: ...
 
     def stored_run(self, row: Row) -> Run: ...
@@ -70,6 +72,7 @@ class StoreShelf:
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         self._dead_since: dict[str, float] = {}
+        self._file: int | None = None
         self.warning = ""
 
     @property
@@ -97,7 +100,14 @@ class StoreShelf:
 
     def _open(self) -> Store | None:
         try:
-            return self._reader.open_store()
+            store = self._reader.open_store()
+            # People delete a store and start again, and an open one would go on showing the old.
+            if self._file is not None and _inode(store) != self._file:
+                self._file = None
+                self._reader.__exit__()
+                store = self._reader.open_store()
+            self._file = _inode(store)
+            return store
         except UsageError as error:
             if error.code != "STORE_NOT_FOUND":
                 raise
@@ -113,6 +123,13 @@ class StoreShelf:
         if self._dead_since and now - min(self._dead_since.values()) >= _DEAD_FOR:
             recover_abandoned(store)
             self._dead_since = {}
+
+
+def _inode(store: Store) -> int | None:
+    try:
+        return None if store.remote else os.stat(store.location).st_ino
+    except OSError:
+        return None
 
 
 def _row_card(row: Row) -> Card:

@@ -160,7 +160,8 @@ class Timeline:
         attempt, first, last = gap.attempt or 0, gap.first or 0, gap.last or 0
         lost = last - first + 1
         at = bisect_right(numbered, (attempt, 0 if gap.kind == "attempts" else last), key=_order)
-        after = numbered[at] if at < len(numbered) else None
+        following = (numbered[place] for place in range(at, len(numbered)))
+        after = next((node for node in following if node.path or not is_overflow(node)), None)
         place = after.index if after else len(self._run.nodes)
         if gap.kind != "spans":
             label = "attempt span missing"

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from noetic_otel.conventions import attrs, names
+from noetic_otel.conventions import attrs, genai, names
 from noetic_otel.conventions.span import ERROR, Attributes
 from noetic_otel.errors import UsageError
 from noetic_otel.rebuild import (
@@ -22,7 +22,7 @@ from noetic_otel.rebuild import (
     summarise,
     tool_call,
 )
-from noetic_otel.rebuild.node import text
+from noetic_otel.rebuild.node import count, text
 from noetic_otel.viewer.history import History
 from noetic_otel.viewer.timeline import Remarks, Timeline
 
@@ -81,6 +81,7 @@ class RunView:
             "saved": self.run.saved(node) if node.outcome == "replayed" else None,
             "error": _error(node),
             "conversation": conversation(span),
+            "messages_omitted": count(span.attributes, genai.MESSAGES_OMITTED),
             "tool": tool_call(span),
             "attributes": _fields(span.attributes),
             "events": [

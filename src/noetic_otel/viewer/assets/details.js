@@ -5,7 +5,7 @@ import { component, el, ref } from "./dom.js";
 import { spanName } from "./lines.js";
 import { STATES, badge, chip, icon, iconButton, notice, prose, shortList } from "./parts.js";
 import { within } from "./route.js";
-import { cost, duration, figure, joined, moment, money, spaced } from "./words.js";
+import { cost, duration, figure, joined, many, moment, money, spaced } from "./words.js";
 
 const SHOWN_CHARACTERS = 1500;
 const SHOWN_ITEMS = 60;
@@ -54,7 +54,8 @@ function body(run, index, span) {
         row.marks.map((mark) => chip(...mark)),
       ),
     fields(facts(run, row, span)),
-    span.conversation && section("Conversation", true, talk(span.conversation)),
+    span.conversation &&
+      section("Conversation", true, talk(span.conversation, span.messages_omitted)),
     span.tool && section("Tool call", true, toolCall(span.tool)),
     span.events && section(`Events (${span.events.length})`, true, events(span.events, row)),
     span.attributes &&
@@ -186,10 +187,11 @@ const links = (run, items) =>
         : el("p.quiet", `Span ${key} of trace ${trace}`),
   });
 
-function talk({ input, output }) {
+function talk({ input, output }, omitted) {
   const message = ({ role, parts }, reply) =>
     el("div.message", { class: { reply }, "data-role": role }, el("h3", role), parts.map(part));
   return [
+    omitted && el("p.quiet", `After ${many(omitted, "message")} that earlier spans hold:`),
     shortList({ first: SHOWN_ITEMS, items: input, draw: (it) => message(it, false) }),
     output.map((it) => message(it, true)),
   ];

@@ -16,17 +16,18 @@ export const ledger = component(["run"], (props) => {
     run: props.run.summary.run_id,
     spans: props.run.rows.length,
   }));
+  let agreed;
   return () => {
     const { value, error } = answer.value;
+    // A live run moves on between the two answers, so the last pair that agreed stays on show.
+    if (value?.spans === props.run.rows.length) agreed = { run: props.run, history: value };
     if (!props.run.attempts.length) {
       return empty("No ledger", el("p", "Only runs of noetic-otel's runtime record one."));
     }
     if (!value) return error ? failure(error) : loading();
     if (!value.rows.length)
       return empty("The ledger is empty", el("p", "No step has been recorded."));
-    // A live run may have moved on between the two answers.
-    const agree = value.spans === props.run.rows.length;
-    return agree ? slider({ run: props.run, history: value }) : loading();
+    return agreed ? slider(agreed) : loading();
   };
 });
 
@@ -63,7 +64,7 @@ const slider = component(["run", "history"], (props) => {
 
   function exposurePanel() {
     const found = exposure();
-    if (found) return exposedSteps(found);
+    if (found) return exposedSteps(found, props.run.summary.complete);
     if (!isReport) return fetched.value.error ? failure(fetched.value.error) : loading();
     const moments = Object.keys(props.history.exposures).map(Number);
     const distance = (moment) => Math.abs(moment - now.value);
@@ -205,7 +206,13 @@ function entryLine(stay, moment, run, limit) {
   );
 }
 
-function exposedSteps({ count, cost: total, steps }) {
+function exposedSteps({ count, cost: total, steps }, whole) {
+  if (!count && !whole) {
+    return el(
+      "div.aside.safe",
+      el("p", "The spans so far show no work that a resume would repeat."),
+    );
+  }
   if (!count) {
     return el(
       "div.aside.safe",

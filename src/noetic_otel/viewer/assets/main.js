@@ -9,7 +9,7 @@ import { runs } from "./runs.js";
 
 const KEYS = {
   Everywhere: [
-    ["1 … 5", "A run's tabs"],
+    ["1 2 3 4 5", "A run's tabs"],
     ["r", "All runs"],
     ["/", "Search"],
     ["j k", "Next and previous"],
@@ -92,6 +92,7 @@ function tokenForm() {
   const field = {
     name: "token",
     type: "password",
+    autocomplete: "off",
     "aria-label": "Token",
     required: true,
     pattern: "[ -~]+",

@@ -5,7 +5,7 @@ import { useAnswer } from "./data.js";
 import { diff } from "./diff.js";
 import { component, el, shortcuts, watch } from "./dom.js";
 import { ledger } from "./ledger.js";
-import { badge, chip, costStat, failure, loading, notice, stat } from "./parts.js";
+import { badge, chip, costStat, empty, failure, loading, notice, stat } from "./parts.js";
 import { go, route, within } from "./route.js";
 import { timeline } from "./timeline.js";
 import { figure, joined, many, moment } from "./words.js";
@@ -45,7 +45,12 @@ export const runPage = component(["id"], (props) => {
       gaps.length > 0 &&
         !isLive(run) &&
         notice("warn", el("b", "This trace is incomplete. "), gaps[0].message, more),
-      VIEWS.get(viewName())[1]({ run }),
+      run.rows.length
+        ? VIEWS.get(viewName())[1]({ run })
+        : empty(
+            "No spans",
+            el("p", `This run is ${run.summary.status}, and no attempt has begun.`),
+          ),
     );
   };
 });

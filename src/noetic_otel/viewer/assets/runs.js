@@ -185,10 +185,7 @@ function welcome(listing) {
       ),
     ),
     el("h1", "No runs yet"),
-    el(
-      "p.quiet",
-      `They will appear here by themselves${listing.sources.length ? `, once there are some ${sourcesOf(listing)}` : ""}.`,
-    ),
+    el("p.quiet", "They will appear here by themselves."),
     way(
       "Watch a crash",
       "In another terminal, run a job that is killed and then resumes.",

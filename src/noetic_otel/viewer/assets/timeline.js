@@ -17,7 +17,7 @@ import {
 import { foldLine, holeLine, spanLine } from "./lines.js";
 import { virtualList } from "./list.js";
 import { lineage, outline, survey } from "./outline.js";
-import { STATES, empty, focusSearch, icon, iconButton, searchBox, toggle } from "./parts.js";
+import { STATES, focusSearch, icon, iconButton, searchBox, toggle } from "./parts.js";
 import { amend, go, route, within } from "./route.js";
 import { scaleOf } from "./scale.js";
 import { figure } from "./words.js";
@@ -282,12 +282,6 @@ export const timeline = component(["run"], (props) => {
 
   return () => {
     const { run } = props;
-    if (!run.rows.length) {
-      return empty(
-        "No spans yet",
-        el("p", `This run is ${run.summary.status}, and has not begun.`),
-      );
-    }
     const attributes = {
       role: "tree",
       "aria-label": "Spans",
