@@ -335,3 +335,23 @@ def test_a_callback_that_is_an_object_counts_with_its_fields(lab, judge):
 
     lab.kill(main)
     assert lab.run(main) == 4
+
+
+@pytest.mark.parametrize("how", ["retry", "on_error"])
+def test_a_new_try_keeps_what_an_earlier_attempt_did_beyond_the_failure(lab, how):
+    failures = [ConnectionError()]
+
+    @step
+    def costly():
+        lab.note("ran")
+
+    @step
+    def job():
+        if failures and not lab.doomed:
+            raise failures.pop()
+        costly()
+        lab.die()
+
+    lab.kill(main := tried_again(how, lambda _: job()), None)
+    lab.run(main, None)
+    assert lab.notes == ["ran"]

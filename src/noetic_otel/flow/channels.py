@@ -145,8 +145,11 @@ class Channel(values.Identified, Generic[T]):
             )
         encoded = None
         if self.mode != "topic":
-            with contextlib.suppress(values.Unserialisable):
+            with contextlib.suppress(values.Unserialisable, values.Undecodable):
                 encoded = values.encode(value)
+                # A replay delivers it as it was sent, whatever the sender did to it afterwards.
+                if type(copy := values.decode(encoded)) is type(value):
+                    value = copy
         # What is sent to a shared channel is no effect of its step: a replay must not repeat it.
         return Letter(value, encoded, None if self.shared else sender, self.name, self.mode)
 

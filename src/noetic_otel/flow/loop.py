@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+import anyio
+
 from noetic_otel.conventions import attrs, names
 from noetic_otel.errors import RunFailure, UsageError
 from noetic_otel.flow.channels import Channel
@@ -104,6 +106,9 @@ class _Passes:
         frame.keeps_children |= options.on_error is not None
         for number in range(1, options.max_iterations + 1):
             frame.span.record.attributes[attrs.LOOP_PASSES] = number
+            if number > 1:
+                # Passes that never wait would otherwise outrun a timeout, or a race's winner.
+                await anyio.lowlevel.checkpoint()
             verdict = await self._pass(number, input)
             if verdict is None:
                 await outlast_strays(frame)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -13,6 +14,7 @@ from noetic_otel.errors import Halt, RunFailure, UsageError
 from noetic_otel.flow.hand_over import hand_over_of
 from noetic_otel.flow.settings import function_identity
 from noetic_otel.ledger import identity
+from noetic_otel.runtime.concurrency import being_cancelled
 from noetic_otel.runtime.definition import (
     Call,
     Definition,
@@ -218,6 +220,16 @@ class _Fork:
                 if self.mode == "all" or not may_handle(self.frame, error):
                     self.fatal = self.fatal or error
                     siblings.cancel()
+            except BaseExceptionGroup:
+                # A task group in the path has wrapped the Halt.
+                if not self.frame.halted:
+                    raise
+            except asyncio.CancelledError as error:
+                if being_cancelled():
+                    raise
+                # The path awaited a cancelled task. Its task group would say nothing of that.
+                self.fatal = self.fatal or error
+                siblings.cancel()
 
     async def _path(self, index: int, siblings: anyio.CancelScope) -> None:
         step, input = self.paths[index]

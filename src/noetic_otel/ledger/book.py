@@ -103,6 +103,10 @@ class Ledger:
         """Claim a scope that will not run, such as a lost path of a decided race."""
         self.tree.claim_below(scope)
         for node in scope.subtree():
+            start = node.start
+            if start is not None and node.has_effect and start.fate == "interrupted":
+                # Nobody knows how it ended, so it is left to be reported as an orphan.
+                self.tree.effects[node.path] = node
             self.shelf.hand_up(node, owner)
 
     def settle(self, tick: Node) -> list[str]:

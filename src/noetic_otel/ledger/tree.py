@@ -26,7 +26,7 @@ class Node:
 
     __slots__ = (
         "below", "children", "claimed", "entry", "held", "keyed", "open", "ordinals", "parent",
-        "path", "repeat", "start", "unclaimed",
+        "path", "repeat", "served", "start", "unclaimed",
     )  # fmt: skip
 
     def __init__(self, path: str, parent: Node | None, start: Start | None = None) -> None:
@@ -36,6 +36,8 @@ class Node:
         self.keyed = False
         self.claimed = False
         self.open = False
+        self.served = False
+        """Its claim was a replay, which stands for all that is under it."""
         self.repeat = False
         """A retry released it, so running it again loses nothing."""
         self.entry: Entry | None = None
@@ -184,11 +186,12 @@ class Tree:
         if start.orphaned or start.accounted or start.parent != parent.path:
             start.orphaned, start.accounted, start.parent = False, False, parent.path
             self.changed.append(start)
-        node.claimed = True
+        node.claimed, node.served = True, False
         self.effects.pop(node.path, None)
 
     def claim_below(self, node: Node) -> None:
         """A replay stands for every side effect that its subtree had made or claimed."""
+        node.served = True
         if self.effects:
             for below in node.subtree():
                 if below.start is not None and not below.start.orphaned:
@@ -223,21 +226,26 @@ class Tree:
     def release(self, node: Node, only: int | None = None) -> None:
         """Begin a new try: what the last one ran will run afresh, and its receipts serve again.
 
-        ``only`` limits that to one of the node's scopes.
+        ``only`` limits that to one of the node's scopes. What earlier attempts did, and this one
+        has not come to yet, still replays.
         """
         self.epoch += 1
-        stack = [child for child in node.children.values() if child.claimed and not child.open]
+        tried = [child for child in node.children.values() if child.claimed and not child.open]
         if only is not None:
-            stack = [node.children[identity.scope_path(node.path, only)]]
+            tried = [node.children[identity.scope_path(node.path, only)]]
+        stack = [(child, False) for child in tried]
         while stack:
-            child = stack.pop()
-            child.claimed, child.repeat, child.entry = False, True, None
+            child, served = stack.pop()
+            served |= child.served
+            if not (served or child.claimed):
+                continue
+            child.claimed, child.served, child.repeat, child.entry = False, False, True, None
             # A schedule's settled ticks have no receipts left, so they must never run again.
             if child.start is not None and child.start.kind != names.SCHEDULE:
                 child.start.memo = None
             self._offer(child)
             if not (child.start and child.start.receipt):
-                stack.extend(below for below in child.children.values() if not below.open)
+                stack.extend((below, served) for below in child.children.values() if not below.open)
             # Equal calls must meet their rows in the order in which they made them.
             if child.start is not None and child.parent is not None and not child.keyed:
                 rows = child.parent.unclaimed[child.start.step_id][child.start.digest]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, cast
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("noetic_otel")
 
 _LARGE_STATE = 10 * 2**20
+_LONG_DRAIN_SECONDS = 10.0
 
 
 class Stop(NamedTuple):
@@ -77,7 +79,7 @@ class Attempt:
         if run.digest_key is not None and runtime._keeps_capturing:
             writer = CapturingWriter(self, snapshot)
             self.store = cast(Store, WatchedStore(self.store, writer))
-        self.journal = Journal(
+        self.journal: Journal = Journal(
             writer, run, runtime._content, runtime._export.committed, self._lose_lease
         )
         self.warnings = ChannelWarnings(self)
@@ -95,6 +97,7 @@ class Attempt:
         """Called once the attempt is closed. None may block or raise."""
         self.steps = 0
         self._warned_of_state = False
+        self._drain_warning_at: float | None = None
         self._workers: tuple[float, list[Frame]] = (0.0, [])
 
     def commit(self, *, insist: bool = False) -> bool:
@@ -168,16 +171,16 @@ class Attempt:
     def shoo_below(self, node: Node, guard: Frame | None = None) -> bool:
         """Hasten the steps that are open under the node, and say whether there are any.
 
-        Nobody awaits them any more, so their tasks are cancelled. A pause lets them finish, and a
-        step in a thread is waited for, as is any side effect but ``guard``, which they are all in.
+        Nobody awaits them any more, so their tasks are cancelled. A pause lets them finish. A
+        thread stops at its next step. Side effects go on, except ``guard``, which they are all in.
         """
         with self.journal.lock:
             strays = [frame for frame in self.open if node in frame.node.ancestors()]
             for frame in () if self.is_pausing else reversed(strays):
-                task = frame.task
-                if isinstance(task, asyncio.Task) and frame.guard is guard and not frame.shooed:
+                if frame.guard is guard and not frame.shooed:
                     frame.shooed = True
-                    task.get_loop().call_soon_threadsafe(task.cancel)
+                    if isinstance(task := frame.task, asyncio.Task):
+                        task.get_loop().call_soon_threadsafe(task.cancel)
         return bool(strays)
 
     def is_working(self, caller: Frame) -> bool:
@@ -210,6 +213,20 @@ class Attempt:
     def announce_step(self, within: Frame, step: Definition, path: str, type: str) -> None:
         data = {"step_id": step.id, "kind": step.kind, "path": path}
         self.port.events.publish(within.ambient.get("agent", self.run.name), type, data, step.emit)
+
+    def warn_of_long_drain(self) -> None:
+        """Called now and then during a pause. A slow step cannot be told from a stuck one."""
+        now = time.monotonic()
+        if self._drain_warning_at is None:
+            self._drain_warning_at = now + _LONG_DRAIN_SECONDS
+        elif now >= self._drain_warning_at:
+            self._drain_warning_at = math.inf
+            log.warning(
+                "Run %r is pausing, and still waits for %s. A pause ends waits on channels, but not"
+                " on a queue, lock or event of the program's own.",
+                self.run.run_id,
+                ", ".join([f.node.path for f in list(self.open) if not f.open_children][:3]),
+            )
 
     def warn_of_large_state(self, state: dict[str, bytes]) -> None:
         if not self._warned_of_state and sum(map(len, list(state.values()))) > _LARGE_STATE:

@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 import anyio
+import anyio.from_thread
 
 T = TypeVar("T")
 
@@ -50,6 +51,12 @@ def being_cancelled() -> bool:
     if isinstance(task, asyncio.Task) and task.cancelling():
         return True
     return anyio.current_effective_deadline() == -math.inf
+
+
+def check_thread_cancelled() -> None:
+    """Raise the cancellation of the scope that waits for this thread, if anyio started it."""
+    with contextlib.suppress(RuntimeError):
+        anyio.from_thread.check_cancelled()
 
 
 def loop_caller() -> Callable[[Callable[[], object]], None]:

@@ -6,11 +6,14 @@ once for ``async def`` and once for ``def``.
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import inspect
 import itertools
+import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
+from types import CoroutineType
 from typing import Any, TypeVar
 
 import anyio
@@ -21,7 +24,13 @@ from noetic_otel.conventions.span import Attributes
 from noetic_otel.errors import RunFailure, UsageError
 from noetic_otel.runtime.admission import Served, admit, open_scope
 from noetic_otel.runtime.completion import complete, fail, leave_scope
-from noetic_otel.runtime.concurrency import Shield, being_cancelled, current_task, on_event_loop
+from noetic_otel.runtime.concurrency import (
+    Shield,
+    being_cancelled,
+    check_thread_cancelled,
+    current_task,
+    on_event_loop,
+)
 from noetic_otel.runtime.definition import Call, Step
 from noetic_otel.runtime.frame import CURRENT, Frame, Try
 from noetic_otel.runtime.grace import POLL_SECONDS, Grace
@@ -96,6 +105,8 @@ async def dispatch(parent: Frame, call: Call, body: Callable[[Frame], Awaitable[
 def dispatch_sync(parent: Frame, call: Call, body: Callable[[Frame], T]) -> T:
     # Waiting on the event loop's thread would stop the very steps that are waited for.
     task, grace = current_task(), Grace(allowed=parent.branched and not on_event_loop())
+    if task is not parent.attempt.thread and isinstance(task, threading.Thread):
+        _heed_cancellation(parent)
     while (frame := admit(parent, call, task, grace)) is None:
         with parent.idle():
             time.sleep(POLL_SECONDS)
@@ -104,11 +115,29 @@ def dispatch_sync(parent: Frame, call: Call, body: Callable[[Frame], T]) -> T:
     try:
         with Inside(frame):
             value = body(frame) if call.step.retry is None else _tries_sync(frame, body)
+        if isinstance(value, CoroutineType):
+            value.close()
+            raise UsageError(
+                "STEP_RETURNED_COROUTINE",
+                f"Step {call.step.id!r} is a def that returned a coroutine, so its work would"
+                " happen after the step had ended.",
+                "Make it an async def, as well as any decorator between it and @step.",
+            )
     except BaseException as error:
         fail(frame, error)
         raise
     complete(frame, value)
     return value
+
+
+def _heed_cancellation(parent: Frame) -> None:
+    """A thread cannot be stopped, but it can be refused its next step."""
+    if parent.attempt.stopped is not None:
+        return
+    if parent.shooed:
+        raise asyncio.CancelledError
+    if parent.guard is None:
+        check_thread_cancelled()
 
 
 async def _guarded(frame: Frame, call: Call, body: Callable[[Frame], Awaitable[T]]) -> T:

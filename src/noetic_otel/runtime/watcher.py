@@ -54,5 +54,7 @@ def _look_after(attempt: Attempt) -> None:
     if attempt.journal.failure is not None:
         with attempt.journal.lock:
             attempt.commit()
+    if attempt.is_pausing:
+        attempt.warn_of_long_drain()
     if attempt.stopped is None or attempt.is_pausing:
         heed_cancellation(attempt)
