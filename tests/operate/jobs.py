@@ -9,7 +9,7 @@ from pathlib import Path
 
 import anyio
 
-from noetic_otel import step
+from noetic_otel import spawn, step
 
 
 @dataclass
@@ -149,3 +149,18 @@ def poisons_later() -> None:
 def waits_then_ships() -> Order:
     hold()
     return ship("tea")
+
+
+@step
+async def wait_apart(_: int) -> int:
+    return await wait_async()
+
+
+in_subprocess = spawn("in_subprocess", wait_apart, subprocess=True)
+detach = spawn.detached("detach", wait_apart)
+
+
+@step
+async def with_children(_: bool) -> int:
+    child = await detach(1)
+    return await in_subprocess(2) + await child.wait()

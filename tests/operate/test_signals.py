@@ -124,6 +124,17 @@ def test_a_run_in_another_thread_is_closed_too(start, store, number):
     closed_by_itself(store)
 
 
+def test_a_subprocess_and_a_detached_child_are_closed_with_their_parent(start, store):
+    process = start("asyncio", "with_children", holding=2, shutdown_grace=600)
+    process.send_signal(SIGTERM)
+    assert process.wait(60) in ENDS[SIGTERM], process.said()
+    with closing(open_store(store)) as opened:
+        parent, child = (run.run_id for run in opened.list_runs())
+    assert closed_by_itself(store, parent)["step wait_async"] == "interrupted"
+    closed_by_itself(store, child)
+    assert finish(store, "with_children") == 4
+
+
 def test_a_step_that_swallows_the_interrupt_is_not_recorded(start, store):
     process = start("sync", "swallows")
     process.send_signal(SIGINT)

@@ -1,14 +1,16 @@
 """What only a database across a network can do to a worker."""
 
 import signal
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import anyio
 import psycopg
 import pytest
 
 from benchmarks.chaos import chaos
-from noetic_otel import Runtime, parallel, step
+from noetic_otel import Runtime, Worker, parallel, step
 from noetic_otel.runtime.concurrency import on_event_loop
 from noetic_otel.store import postgres as driver
 from tests.operate import jobs
@@ -70,6 +72,16 @@ def test_a_worker_that_starts_before_its_database_waits_for_it(processes, runtim
     finally:
         postgres.start()
     assert (worker.wait(60), submitted.result_sync(0)) == (0, 3)
+
+
+def test_a_run_whose_row_is_briefly_locked_is_not_taken_for_no_work(runtime, store, monkeypatch):
+    submitted = runtime.submit(jobs.tick, 3)
+    with psycopg.connect(store) as shipper:
+        shipper.execute("SELECT 1 FROM noetic_runs FOR NO KEY UPDATE")
+        clock = SimpleNamespace(time=time.time, sleep=lambda _: shipper.rollback())
+        monkeypatch.setattr("noetic_otel.store.leases.time", clock)
+        Worker(runtime, [jobs.tick]).run_sync(until_idle=True)
+    assert submitted.result_sync(0) == 3
 
 
 @step

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from noetic_otel.errors import UsageError
 from noetic_otel.runtime.definition import Definition, Step, definition_of
@@ -88,10 +89,9 @@ def describe_error(error: BaseException) -> str:
 
 def offered_steps(steps: ModuleType | Iterable[Step]) -> dict[str, Step]:
     """By id. A module offers the steps that it has at its top level, imported ones included."""
-    if isinstance(steps, ModuleType):
-        steps = _steps_in(steps).values()
+    listed: Any = _steps_in(steps).values() if isinstance(steps, ModuleType) else steps
     offered: dict[str, Step] = {}
-    for step in steps if isinstance(steps, Iterable) else [steps]:
+    for step in [listed] if callable(listed) else listed:
         step_id = definition_of(step, "UNKNOWN_STEP").id
         if offered.setdefault(step_id, step) is not step:
             raise UsageError(

@@ -16,10 +16,15 @@ from noetic_otel.store.rows import log, read_run
 from noetic_otel.store.schema import UNFINISHED, require_current
 from noetic_otel.store.writer import SqlWriter
 
+_CLAIM_TRIES, _CLAIM_PAUSE_SECONDS = 50, 0.02
 _RUNNABLE = """(status <> 'paused' OR nudges > heeded OR EXISTS (
     SELECT 1 FROM noetic_requests AS request
     WHERE request.run_id = noetic_runs.run_id AND decision IS NULL
     AND expires_at > noetic_runs.heeded_at AND expires_at <= ?))"""
+
+
+class _Contended(Exception):
+    """A run could be claimed when it was read, but not when it was to be locked."""
 
 
 class Leases:
@@ -80,6 +85,14 @@ class Leases:
     def claim(self, names: Sequence[str], skip: Sequence[str] = ()) -> Run | None:
         if not names:
             return None
+        # A row that is locked is passed over, but the lock may be only a shipper's, and brief.
+        for _ in range(_CLAIM_TRIES):
+            with suppress(_Contended):
+                return self._claim(names, skip)
+            time.sleep(_CLAIM_PAUSE_SECONDS)
+        return None
+
+    def _claim(self, names: Sequence[str], skip: Sequence[str]) -> Run | None:
         me = self._database.presence.me()
         self.finish_releases()
         # An idle worker only reads, so its polling never queues for the write lock.
@@ -103,7 +116,7 @@ class Leases:
         with self._taking() as (query, taken):
             rows = query(sql + self._database.lock_free_rows, parameters)
             if not rows or self.live(query, [rows[0][1]]):
-                return None
+                raise _Contended
             key = rows[0][0]
             if read_run(*query("SELECT crc, data FROM noetic_runs WHERE id = ?", (key,))[0]):
                 taken.append(writer := self._take(query, key, me))
