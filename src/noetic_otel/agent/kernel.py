@@ -102,7 +102,11 @@ class Kernel:
         """End an agent run that another run left open in this log, unless that may yet resume."""
         frame = self._run.frame
         other = await frame.off_loop(frame.attempt.store.get_run, run_id)
-        if other is not None and other.status not in ("cancelled", "completed"):
+        # A session goes on to its next turn only once it has given the last one up.
+        session = frame.attempt.run.session_id
+        ended = ("cancelled", "completed")
+        given_up = other and other.status in ("failed", "parked") and session is not None
+        if other is not None and other.status not in ended and not given_up:
             raise UsageError(
                 "AGENT_RUN_OPEN",
                 f"This conversation is in the middle of the run {run_id!r}.",

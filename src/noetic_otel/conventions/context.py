@@ -1,4 +1,4 @@
-"""The attributes of context layers and the prompt cache."""
+"""The attributes of context layers, the prompt cache and sessions."""
 
 from noetic_otel.conventions.registry import attribute, event, span
 
@@ -26,6 +26,10 @@ SUMMARY_FAILED = event(
     "the child",
     "stepId, layerId, message",
     "A layer's `on_return` failed, so the child's result is unchanged.",
+)
+SESSION_TURN = attribute("noetic.session.turn", "int", "a turn's root step", "Its number, from 1.")
+INJECTED = event(
+    "session.inbox_injected", "the agent", "", "A `between_rounds` message joined the turn."
 )
 ITEMS_DROPPED = attribute(
     "noetic.context.items_dropped",

@@ -19,38 +19,64 @@ from noetic_otel.errors import UsageError
 from noetic_otel.models.messages import Message
 from noetic_otel.models.protocol import ModelRequest
 from noetic_otel.runtime.frame import Frame, current_frame
+from noetic_otel.runtime.placement import forwarded
 
 
 class LayerHandle:
     """A layer as a step sees it: ``state``, and its data and functions as attributes."""
 
-    __slots__ = ("_mounted",)
+    __slots__ = ("_id", "_names")
 
-    def __init__(self, mounted: Mounted) -> None:
-        self._mounted = mounted
+    def __init__(self, id: str) -> None:
+        self._id = id
+        self._names = _names(id)
 
     @property
     def state(self) -> Any:
         """A copy. To change it, assign it again; ``None`` clears it."""
-        return self._mounted.cell.get(current_frame("A layer's state"))
+        return _read(self._id, None)
 
     @state.setter
     def state(self, value: Any) -> None:
-        self._mounted.cell.set(current_frame("A layer's state"), value)
+        _write(self._id, value)
 
     def __getattr__(self, name: str) -> Any:
-        layer = self._mounted.layer
-        if name in layer._tools:
-            return layer._tools[name]
-        if name in layer._data:
-            return layer._data[name](self.state)
-        known = ", ".join(["state", *layer._data, *layer._tools])
-        raise AttributeError(f"The layer {layer.id!r} has no {name!r}. It has: {known}.")
+        data, functions = self._names
+        if name in functions:
+            return functools.partial(_call, self._id, name)
+        if name in data:
+            return _read(self._id, name)
+        known = ", ".join(["state", *data, *functions])
+        raise AttributeError(f"The layer {self._id!r} has no {name!r}. It has: {known}.")
 
 
 def current_layer(id: str) -> LayerHandle:
-    """The layer with this id that is in force for the calling step."""
-    return LayerHandle(_mounted(current_frame("current_layer()"), id))
+    """The layer with this id that is in force for the calling step. Await its functions."""
+    return LayerHandle(id)
+
+
+@forwarded
+def _names(id: str) -> tuple[list[str], list[str]]:
+    layer = _mounted(current_frame("current_layer()"), id).layer
+    return list(layer._data), list(layer._tools)
+
+
+@forwarded
+def _read(id: str, datum: str | None) -> Any:
+    mounted = _mounted(frame := current_frame("A layer's state"), id)
+    state = mounted.cell.get(frame)
+    return state if datum is None else mounted.layer._data[datum](state)
+
+
+@forwarded
+def _write(id: str, value: Any) -> None:
+    _mounted(frame := current_frame("A layer's state"), id).cell.set(frame, value)
+
+
+@forwarded
+async def _call(id: str, name: str, /, *arguments: Any, **named: Any) -> Any:
+    layer = _mounted(current_frame("A layer's function"), id).layer
+    return await layer._tools[name](*arguments, **named)
 
 
 def _mounted(frame: Frame, id: str) -> Mounted:

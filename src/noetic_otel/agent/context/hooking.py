@@ -48,6 +48,7 @@ class LayerContext:
         """The conversation so far, in the hooks around a model call."""
         self.tools = tuple(tools)
         """In ``recall``, the tools that the model is offered."""
+        self._mounted = mounted
         self._frame = frame
         self._before = encode(self.state)
         self._again = False
@@ -88,7 +89,7 @@ class Mounted:
         check: Callable[[Any], Any] | None = None,
         keep: bool = True,
     ) -> Heard:
-        """``check`` turns the hook's answer into a value, and raises for one that makes no sense."""
+        """``check`` turns the hook's answer into a value, or raises if it makes no sense."""
         limit = self.layer._timeouts[hook]
         try:
             with anyio.move_on_after(limit) as clock:

@@ -60,14 +60,17 @@ class Stack(Extension):
     def find(self, id: str) -> Mounted | None:
         return next((each for each in self.layers if each.layer.id == id), None)
 
+    def pool_first(self, tools: dict[str, Tool]) -> dict[str, Tool]:
+        """Steps that send the same tools in the same order can share a cached prefix."""
+        return {each.name: tools[each.name] for each in self.pool if each.name in tools} | tools
+
     async def opened(self, run: AgentRun) -> None:
-        restore_between_steps(run.frame, resumed=any(each.inputs for each in run.own_runs()))
+        begun = any(each.inputs or each.turns for each in run.own_runs())
+        restore_between_steps(run.frame, resumed=begun)
         if not self.pool:
             return
-        # Every step sends the same tools in the same order, so that they share a cached prefix.
         own = {name for name, tool in run.tools.items() if tool not in self.pool} | run.own_tools
-        first = {t.name: run.tools[t.name] for t in self.pool if t.name in run.tools}
-        run.tools = first | run.tools
+        run.tools = self.pool_first(run.tools)
         if run.settings.names_tools:
             refusal = Deny("This step may not use that tool.")
             limit = Policy("tools", lambda name, _: "abstain" if name in own else refusal, True)
@@ -125,7 +128,7 @@ class Stack(Extension):
         may_repeat = len(run.guidance) < _GUIDED_REPEATS
         for mounted in self.having("after_model_call"):
             context, id = LayerContext(mounted, frame, messages=messages), mounted.layer.id
-            heard = await mounted.hear("after_model_call", context, reply, check=_as_verdict)
+            heard = await mounted.hear("after_model_call", context, reply, check=as_verdict)
             if isinstance(heard.value, Deny):
                 frame.span.event(conventions.STEERED, {"layerId": id, "action": "deny"})
                 message = f"The layer {id!r} denied the reply: {heard.value.reason}"
@@ -172,12 +175,12 @@ def stack_of(frame: Frame) -> Stack | None:
 async def _judge_call(mounted: Mounted, name: str, input: dict[str, Any]) -> Deny | str:
     context = LayerContext(mounted, current_frame())
     heard = await mounted.hear(
-        "before_tool_call", context, name, copy.deepcopy(input), check=_as_verdict
+        "before_tool_call", context, name, copy.deepcopy(input), check=as_verdict
     )
     return Deny(heard.value.text) if isinstance(heard.value, Guide) else heard.value or "abstain"
 
 
-def _as_verdict(answer: Any) -> Deny | Guide | None:
+def as_verdict(answer: Any) -> Deny | Guide | None:
     if answer is None or isinstance(answer, Deny | Guide):
         return answer
     if answer not in ("allow", "deny"):

@@ -77,10 +77,12 @@ class Assembly:
             parts = {each.layer.id: labelled(each.layer.id, each.items) for each in recalled}
             before = tuple(item for items in parts.values() for item in items)
             by_layer = {id: tokens(items) for id, items in parts.items()}
+        before = tuple(sorted(before, key=lambda item: item.role != "system"))
         history = budget.fit_history(history, available - tokens(before + after), available)
         if (left_out := len(self.request.messages) - len(history)) > 0:
             self.attributes[conventions.HISTORY_DROPPED] = left_out
-        if not before and history and history[0].role == "assistant" and left_out > 0:
+        opens = next((item.role for item in before + history if item.role != "system"), None)
+        if opens == "assistant" and left_out > 0:
             # Some providers refuse a conversation that the assistant opens.
             history = (Message("user", "[Earlier messages are left out.]"), *history)
         if anchoring is not None:

@@ -1,0 +1,181 @@
+"""Runs a session's turns, one at a time, for as long as the session is open in this process."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import anyio
+import anyio.lowlevel
+import anyio.to_thread
+
+from noetic_otel.agent.hooks import logger
+from noetic_otel.agent.sessions.queue import Ended, OpenTurn, Queue
+from noetic_otel.agent.sessions.turn import TurnStep
+from noetic_otel.errors import RunFailure, RunPaused, StoreError, UsageError
+from noetic_otel.runtime.live import EventFeed
+from noetic_otel.store.records import Usage
+from noetic_otel.telemetry.content import printable
+
+if TYPE_CHECKING:
+    from noetic_otel.runtime.core import Runtime
+    from noetic_otel.runtime.policy import Budget
+
+T = TypeVar("T")
+
+POLL_SECONDS = 0.25
+"""How soon a message, an abort or an answer from another process is seen."""
+_NOT_THE_TURNS_FAULT = ("interrupted", "lease_lost")
+
+
+class Change:
+    """Wakes whoever waits. They look again now and then anyway, for other processes' sake."""
+
+    def __init__(self) -> None:
+        self._event: anyio.Event | None = None
+
+    def announce(self) -> None:
+        event, self._event = self._event, None
+        if event is not None:
+            event.set()
+
+    async def wait(self) -> None:
+        self._event = event = self._event or anyio.Event()
+        with anyio.move_on_after(POLL_SECONDS):
+            await event.wait()
+
+
+class Driver:
+    def __init__(
+        self,
+        runtime: Runtime,
+        thread_id: str,
+        name: str,
+        budget: Budget | None,
+        step_for: Callable[[OpenTurn], TurnStep],
+    ) -> None:
+        self.queue = Queue(runtime._store, thread_id)
+        self.feed = EventFeed()
+        self.change = Change()
+        self.running: TurnStep | None = None
+        self.paused: RunPaused | None = None
+        self.stuck: Exception | None = None
+        """Why the open turn can't go on here. It stays open, for a later try."""
+        self.failure: tuple[str, Exception] | None = None
+        """The run that last failed here, and its very exception."""
+        self._runtime = runtime
+        self._thread_id = thread_id
+        self._name = name
+        self._budget = budget
+        self._step_for = step_for
+        self._tried_stopped = False
+
+    async def stored(self, work: Callable[..., T], *args: Any) -> T:
+        if self._runtime._store.remote:
+            return await anyio.to_thread.run_sync(work, *args)
+        return work(*args)
+
+    def heed_stop(self) -> None:
+        if self.running is not None and self.running.turn.stopped:
+            self.running.abort.abort()
+
+    async def still_paused(self) -> bool:
+        turn, pause = self.queue.turn, self.paused
+        if pause is None or turn is None or turn.run_id != pause.run_id:
+            return False
+        if turn.stopped and not self._tried_stopped:
+            return False
+        waiting = await self.stored(self._runtime.pending, pause.run_id)
+        return {request.id for request in waiting} >= set(pause.request_ids)
+
+    async def watch(self) -> None:
+        while True:
+            await anyio.sleep(POLL_SECONDS)
+            if self.running is not None:
+                try:
+                    await self.stored(self.queue.refresh)
+                except UsageError:
+                    continue  # The turn's own next use of the queue meets it, and reports it.
+                self.heed_stop()
+
+    async def work(self) -> None:
+        while True:
+            try:
+                if self.stuck is None and await self._take_turn():
+                    self.change.announce()
+                    await anyio.lowlevel.checkpoint()
+                    continue
+            except Exception as error:
+                self.stuck, kind = error, getattr(error, "code", type(error).__name__)
+                logger.warning("The session %r cannot go on for now (%s).", self._thread_id, kind)
+                self.change.announce()
+            await self.change.wait()
+
+    def _name_run(self, number: int) -> str:
+        # A seeded log may hold the runs of a thread with this very id, from another store.
+        return f"{self._thread_id}-{number}-{uuid.uuid4().hex[:6]}"
+
+    async def _take_turn(self) -> bool:
+        """Say whether there may be more to do at once."""
+        await self.stored(self.queue.start, self._name_run)
+        turn = self.queue.turn
+        if turn is None or await self.still_paused():
+            return False
+        self.paused, self._tried_stopped = None, turn.stopped
+        if await self._was_cancelled(turn):
+            return True
+        self.running = step = self._step_for(turn)
+        self.heed_stop()
+        try:
+            value = await self._runtime.run(
+                step,
+                run_id=turn.run_id,
+                session_id=self._thread_id,
+                resource_id=turn.opening[0].resource_id,
+                budget=self._budget,
+            )
+        except RunPaused as pause:
+            self.paused = pause
+            facts = {"turn": turn.number, "run_id": turn.run_id, "requests": pause.request_ids}
+            self.feed.publish(self._name, "turn_paused", facts)
+        except Exception as error:
+            if isinstance(error, UsageError) and error.code == "RUN_IN_USE":
+                return False
+            await self._end(turn, await self._failed(step, error))
+        else:
+            await self._end(turn, Ended(turn.run_id, usage=step.usage, **value))
+        finally:
+            self.running = None
+        return True
+
+    async def _was_cancelled(self, turn: OpenTurn) -> bool:
+        """An operator cancelled it while nobody ran it. Running it again would resume it."""
+        run = await self.stored(self._runtime._store.get_run, turn.run_id)
+        if run is None or run.status != "cancelled" or (run.error or ("",))[0] != "cancelled":
+            return False
+        await self._end(turn, Ended(turn.run_id, "aborted", await self._spent(turn)))
+        return True
+
+    async def _spent(self, turn: OpenTurn) -> Usage:
+        snapshot = await self.stored(self._runtime._store.snapshot, turn.run_id)
+        return sum((row.own_usage for row in snapshot.starts if row.own_usage), Usage())
+
+    async def _failed(self, step: TurnStep, error: Exception) -> Ended:
+        """Raises an error that is no end of the turn."""
+        run_id = step.turn.run_id
+        kind = error.kind if isinstance(error, RunFailure) else "step_failed"
+        closed = isinstance(error, UsageError) and error.code == "RUNTIME_CLOSED"
+        if closed or isinstance(error, StoreError) or kind in _NOT_THE_TURNS_FAULT:
+            raise error
+        if kind == "cancelled":
+            return Ended(run_id, "aborted", step.usage)
+        self.failure = run_id, error
+        message = error.message if isinstance(error, RunFailure) else str(error)
+        return Ended(run_id, "error", step.usage, error=(kind, printable(message[:2000])))
+
+    async def _end(self, turn: OpenTurn, ended: Ended) -> None:
+        await self.stored(self.queue.end, turn, ended)
+        type = {"aborted": "turn_aborted", "error": "turn_failed"}.get(ended.outcome)
+        facts = {"turn": turn.number, "run_id": turn.run_id, "outcome": ended.outcome}
+        self.feed.publish(self._name, type or "turn_completed", facts)

@@ -1,0 +1,114 @@
+"""One turn of a session: a run whose root holds the layers, around one agent run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from noetic_otel.agent.abort import Abort
+from noetic_otel.agent.agent import Agent
+from noetic_otel.agent.context.layer import Layer
+from noetic_otel.agent.context.stack import LAST_VIEW
+from noetic_otel.agent.context.step import Surroundings
+from noetic_otel.agent.events import LogEvent, UserInput
+from noetic_otel.agent.extension import Extension
+from noetic_otel.agent.hooks import Hooks
+from noetic_otel.agent.log import EventLog
+from noetic_otel.agent.run import AgentRun
+from noetic_otel.agent.sessions.queue import OpenTurn, Queue
+from noetic_otel.conventions import context as conventions
+from noetic_otel.runtime.current import RunState, private_state
+from noetic_otel.runtime.definition import Call, Definition
+from noetic_otel.runtime.dispatch import dispatch
+from noetic_otel.runtime.frame import Frame, current_frame
+from noetic_otel.runtime.live import EventFeed
+from noetic_otel.runtime.signature import arguments_of
+from noetic_otel.store.records import Usage
+
+
+def log_name(thread_id: str) -> str:
+    return f"session:{thread_id}"
+
+
+class TurnStep(Extension):
+    """The root step of a turn's run. It is not registered, since only its session can resume it."""
+
+    def __init__(
+        self,
+        agent: Agent,
+        layers: Sequence[Layer],
+        surroundings: Surroundings,
+        queue: Queue,
+        turn: OpenTurn,
+        feed: EventFeed,
+    ) -> None:
+        self.__noetic_step__ = Definition(agent.name, conventions.WITH_CONTEXT)
+        self.abort = Abort()
+        self.hooks = [Hooks(on_event=self._tell_of_items)]
+        self.turn = turn
+        self._agent = agent
+        self._layers = layers
+        self._surroundings = surroundings
+        self._queue = queue
+        self._feed = feed
+        self._top: Frame | None = None
+        self._log = EventLog()
+        self._told = -1
+
+    @property
+    def usage(self) -> Usage:
+        """Replayed steps included, so it is the whole turn's however many attempts that took."""
+        return self._top.usage if self._top else Usage()
+
+    async def __call__(self) -> dict[str, Any]:
+        self._top = top = current_frame()
+        top.attempt.port.events.relay = self._feed
+        call = Call(self.__noetic_step__, arguments_of({}))
+        call.attributes = {conventions.SESSION_TURN: self.turn.number}
+        return await dispatch(top, call, self._body)
+
+    async def _body(self, frame: Frame) -> dict[str, Any]:
+        attempt, opening = frame.attempt, self.turn.opening
+        name = log_name(attempt.run.session_id or "")
+        self._log = await frame.off_loop(EventLog.read, attempt.store, name)
+        self._told = self._log.last_seq
+        RunState(frame).update(opening[0].state)
+        resumed = attempt.run.attempt > 1
+        facts = {"turn": self.turn.number, "run_id": attempt.run.run_id, "resumed": resumed}
+        self._feed.publish(self._agent.name, "turn_started", facts)
+        inputs = [UserInput(sent.content) for sent in opening]
+        async with self._surroundings.holding(frame, self._layers):
+            result = await self._agent._run_on(
+                self._log, inputs, abort=self.abort, extensions=[self]
+            )
+        view_tokens = private_state(frame).get(LAST_VIEW, {})
+        return {"outcome": result.outcome, "text": result.text, "view_tokens": view_tokens}
+
+    async def before_turn(self, run: AgentRun) -> None:
+        """The queue says which messages have joined, and the log how many of them it has heard."""
+        await run.frame.off_loop(self._queue.join, self.turn)
+        if self.turn.stopped:
+            self.abort.abort()
+        await self._add_joined(run)
+
+    async def opened(self, run: AgentRun) -> None:
+        # A kill may have come between the two, and an abort would now pass them by.
+        heard = sum(each.inputs for each in run.own_runs())
+        if heard >= len(self.turn.opening) and not (run.current.terminal or run.current.unanswered):
+            await self._add_joined(run)
+
+    async def _add_joined(self, run: AgentRun) -> None:
+        heard = sum(each.inputs for each in run.own_runs()) - len(self.turn.opening)
+        for sent in self.turn.joined[heard:]:
+            await run.add_input(UserInput(sent.content))
+            run.frame.span.event(conventions.INJECTED, {})
+            run.frame.emit("inbox_injected", {"content": sent.content})
+
+    def _tell_of_items(self, seq: int, event: LogEvent) -> None:
+        items = self._log.projection.items
+        first = len(items)
+        while first and items[first - 1].seq > self._told:
+            first -= 1
+        for item in items[first:]:
+            self._told = max(self._told, item.seq)
+            self._feed.publish(self._agent.name, "item_appended", {"item": item.message})

@@ -1,0 +1,1 @@
+from tests.agent.conftest import either_loop, harness  # noqa: F401

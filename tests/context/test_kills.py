@@ -1,0 +1,34 @@
+from contextlib import closing
+
+import pytest
+
+from noetic_otel.rebuild import audit_run
+from noetic_otel.store import open_store
+from tests.context.killed import play
+from tests.support.processes import Processes, whole_run
+
+EXPECTED = {
+    "layered": ["init", "on_item_append", *["store", "before_tool_call", "on_item_append"] * 2],
+    "session": ["opens", "", "waited", "joins", "first", "later", "last", "second"],
+}
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_kill_after_any_commit_changes_neither_the_result_nor_the_stored_state(tmp_path, name):
+    with Processes(tmp_path) as processes:
+        killer = processes.python("-m", "tests.context.killed", name, tmp_path)
+        assert killer.wait() == 0, killer.said()
+    *killed, _ = sorted((p for p in tmp_path.iterdir() if p.is_dir()), key=lambda p: int(p.name))
+    result, state = unbroken = play(name, tmp_path)
+    if name == "layered":
+        assert state == [*EXPECTED[name], "store", "step", "on_return", "on_complete"]
+        assert "8 entries" in result and "2 ticks" in result
+    else:
+        assert result == EXPECTED[name]
+    assert len(killed) > 15
+    for folder in killed:
+        assert play(name, folder) == unbroken, folder.name
+        with closing(open_store(folder / "store.db")) as store:
+            for run in store.list_runs():
+                rebuilt = whole_run(store, run.run_id)
+                assert (rebuilt.session_id, audit_run(rebuilt).verdict) == ("t", "clean")
