@@ -24,6 +24,8 @@ COMMAND = [sys.executable, "-m", "noetic_otel"]
 RECORD = """
 import math, sys
 from noetic_otel import Retention, Runtime, step
+from noetic_otel.sources import write_spans
+from noetic_otel.store import open_store
 
 @step
 def work(number: int) -> int:
@@ -33,8 +35,11 @@ def work(number: int) -> int:
 def main(steps: int) -> int:
     return sum(work(number) for number in range(steps))
 
-with Runtime(store=sys.argv[1], retention=Retention(max_entries=math.inf)) as runtime:
+store = open_store(":memory:")
+with Runtime(store, retention=Retention(max_entries=math.inf)) as runtime:
     runtime.run_sync(main, int(sys.argv[2]), run_id="wanted-run")
+with open(sys.argv[1], "wb") as file:
+    write_spans(store.spans("wanted-run"), file)
 """
 PLAIN_JSON = """
 import json, sys
@@ -99,9 +104,12 @@ def plain_json(source: Path, spans: int, how: str) -> Measure:
 
 
 def record(folder: Path, spans: int) -> Path:
-    store, trace = folder / f"{spans}.db", folder / f"{spans}.jsonl"
-    measure([sys.executable, "-c", RECORD, str(store), str(spans - RUNTIME_SPANS)])
-    measure([*COMMAND, "export", RUN_ID, "--store", str(store), "-o", str(trace)])
+    """A trace that the folder already holds is used again."""
+    partial, trace = folder / f"{spans}.partial", folder / f"{spans}.jsonl"
+    if not trace.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        measure([sys.executable, "-c", RECORD, str(partial), str(spans - RUNTIME_SPANS)])
+        partial.rename(trace)
     return trace
 
 

@@ -1,0 +1,1 @@
+"""Measures noetic-otel beside DBOS, LangGraph and Pydantic AI. `make bench` runs it."""

@@ -1,0 +1,1 @@
+"""One module for each product. Each does the same jobs, one job in one fresh process."""

@@ -1,0 +1,131 @@
+"""What is compared with what, and the factor that each of our figures is meant to reach."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+OURS = "noetic-otel"
+
+
+@dataclass(frozen=True)
+class Contender:
+    label: str
+    module: str
+    job: str
+    goal: float | None = None
+    """For ours: how many times faster than the fastest peer it is meant to be."""
+    counts: bool = True
+    """For a peer: it does the same work as ours, so it may be the one to beat."""
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_ours(self) -> bool:
+        return self.label.startswith(OURS)
+
+
+@dataclass(frozen=True)
+class Row:
+    title: str
+    unit: str
+    size: int
+    contenders: list[Contender]
+    settings: dict[str, Any] = field(default_factory=dict)
+    scales: bool = True
+    """It is also measured at ten times the size."""
+    postgres: bool = False
+
+
+def ours(job: str, goal: float | None, note: str = "", **settings: Any) -> Contender:
+    return Contender(f"{OURS}, {note}" if note else OURS, "ours", job, goal, settings=settings)
+
+
+def dbos(job: str, note: str = "") -> Contender:
+    return Contender(f"DBOS, {note}" if note else "DBOS", "with_dbos", job)
+
+
+def langgraph(job: str) -> list[Contender]:
+    return [
+        Contender("LangGraph, graph", "with_langgraph", f"graph_{job}"),
+        Contender("LangGraph, tasks", "with_langgraph", f"task_{job}"),
+    ]
+
+
+_AGENTS = [
+    ours("agent", 4),
+    ours("agent_with_idempotent_tool", 4, "idempotent tool"),
+    Contender("Pydantic AI", "with_pydantic_ai", "agent"),
+]
+
+ROWS = {
+    "chain": Row(
+        "A step in a chain, SQLite NORMAL", "step", 1000,
+        [
+            ours("chain", 5),
+            ours("async_chain", None, "async"),
+            ours("chain", 4, "shipped over OTLP", endpoint=True),
+            *langgraph("chain"),
+            dbos("chain"),
+        ],
+    ),
+    "full": Row(
+        "A step in a chain, SQLite FULL", "step", 1000,
+        [ours("chain", 2), *langgraph("chain"), dbos("chain")],
+        {"sync": "FULL"},
+    ),
+    "fan-out": Row(
+        "A path in a fan-out", "path", 1000,
+        [ours("fan_out", 3), *langgraph("fan_out"), dbos("fan_out")],
+    ),
+    "resume": Row(
+        "Resuming after SIGKILL", "replayed step", 1000,
+        [
+            ours("resume", 4),
+            Contender("LangGraph, graph (one snapshot)", "with_langgraph", "graph_resume",
+                      counts=False),
+            Contender("LangGraph, tasks", "with_langgraph", "task_resume"),
+            dbos("resume"),
+        ],
+    ),
+    "agent": Row("An agent's turn, in a run of 100", "turn", 100, _AGENTS),
+    "short-agent": Row(
+        "An agent's turn, in runs of 10", "turn", 100, _AGENTS, {"runs": 10}, scales=False
+    ),
+    "audit": Row(
+        "Auditing a trace file", "span", 100_000,
+        [
+            Contender(OURS, "archive", "audit", 1),
+            Contender("json.loads and a walk, by line", "archive", "lines"),
+            Contender("json.loads of it all, then a walk", "archive", "whole"),
+        ],
+    ),
+    "import": Row(
+        "Import and first step", "process", 1,
+        [
+            ours("first_step", 3),
+            Contender("LangGraph, graph", "with_langgraph", "first_step"),
+            dbos("first_step"),
+        ],
+        scales=False,
+    ),
+    "postgres": Row(
+        "A step on PostgreSQL, one run", "step", 500,
+        [ours("many_runs", 2), dbos("many_runs")],
+        postgres=True,
+    ),
+    "postgres-8": Row(
+        "A step on PostgreSQL, 8 runs at once", "step", 800,
+        [
+            ours("many_runs", 2, "threads"),
+            ours("many_async_runs", 2, "async"),
+            dbos("many_runs", "threads"),
+            dbos("many_async_runs", "async"),
+        ],
+        {"runs": 8}, scales=False, postgres=True,
+    ),
+}  # fmt: skip
+
+HOLD_UP = "hold-up"
+HOLD_UP_STORES = {"SQLite NORMAL": {}, "SQLite FULL": {"sync": "FULL"}, "PostgreSQL": {"url": True}}
+HOLD_UP_RUNS, HOLD_UP_STEPS = 100, 5000
+SCALING_LIMIT = 1.3

@@ -1,0 +1,18 @@
+# Comparisons with other runtimes, and the measurements of scale. See docs/performance.md.
+PEERS := .cache/bench/venv
+
+.PHONY: bench bench-scale
+
+# ROWS chooses rows and passes options, as in `make bench ROWS="chain resume --rounds 9"`.
+bench: $(DEV) $(PEERS)/.installed postgres-server
+	$(BIN)/python -m benchmarks.compare $(ROWS)
+
+bench-scale: $(DEV)
+	$(BIN)/python benchmarks/schedule.py
+	$(BIN)/python benchmarks/agent_growth.py
+	$(BIN)/python benchmarks/archive.py
+
+$(PEERS)/.installed: benchmarks/compare/requirements.txt | $(BIN)/python
+	$(BIN)/python -m venv $(PEERS)
+	$(PEERS)/bin/python -m pip install --quiet --requirement $<
+	touch $@
