@@ -17,6 +17,7 @@ from noetic_otel.telemetry.chunks import write_chunks
 from noetic_otel.testing import capture
 from tests.restoring import jobs
 from tests.restoring.helpers import assert_sound, killed_in, lose_the_store, resume, stored_spans
+from tests.sources import samples
 from tests.support.command import command
 from tests.support.otlp import Receiver
 from tests.support.postgres import postgres, postgres_url  # noqa: F401
@@ -64,6 +65,17 @@ def test_the_trace_goes_on_at_the_endpoint_and_nothing_is_sent_twice():
         assert resume("new.db", endpoint=receiver.url) == jobs.RESULT
         run = rebuild_run(receiver.spans)
     assert (audit_run(run).verdict, run.anomalies, run.through_attempt) == ("clean", (), 2)
+
+
+def test_every_form_of_trace_file_restores_the_same_rows():
+    with capture(capture_values=True) as old:
+        old.run_sync(jobs.price, run_id="r")
+        spans, rows = old.spans(), old._store.snapshot("r")
+    for form, write in samples.FORMATS.items():
+        Path("trace").write_bytes(write(spans))
+        with capture() as new:
+            restore("trace", store=new._store)
+            assert new._store.snapshot("r") == rows, form
 
 
 def test_a_marker_still_pauses_and_keeps_its_idempotency_key():

@@ -1,20 +1,10 @@
 import contextlib
 import subprocess
 import sys
-import time
-from pathlib import Path
 
 import psutil
 
-ROOT = Path(__file__).parents[2]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-    return found
+from tests.support.processes import ROOT
 
 
 def is_gone(pid):

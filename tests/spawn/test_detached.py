@@ -6,8 +6,18 @@ import pytest
 
 from noetic_otel import Retention, RunFailure, Runtime, UsageError, current_run, spawn, step
 from noetic_otel.rebuild import audit_run, rebuild_run
+from noetic_otel.runtime.definition import definition_of, register
+from noetic_otel.runtime.frame import current_frame
+from noetic_otel.testing import assert_crash_safe
 from tests.spawn import jobs
-from tests.spawn.processes import killed_after, wait_until
+from tests.spawn.processes import killed_after
+from tests.support.processes import wait_until
+
+
+@pytest.fixture(autouse=True)
+def as_if_just_imported():
+    """Other tests build steps with this id, and the latest wins."""
+    register(jobs.child, definition_of(jobs.child))
 
 
 def test_the_handle_comes_at_once_and_waits_can_be_repeated(runtime, tmp_path):
@@ -60,6 +70,31 @@ def test_a_killed_parent_finds_the_same_child(tmp_path, root):
         for run in runs:
             assert audit_run(rebuild_run(runtime._store.spans(run.run_id))).verdict == "clean"
     assert jobs.noted(file) == ["began:1", "charged:1"]
+
+
+def test_no_kill_starts_a_second_child_or_repeats_its_side_effect(tmp_path):
+    file = tmp_path / "charges"
+
+    @step(idempotent=False)
+    def charge(amount: int) -> int:
+        jobs.note(file, amount)
+        return amount
+
+    pay = spawn.detached("pay", charge)
+
+    @step
+    async def main():
+        handle = await pay(5)
+        while handle.status == "running" and not current_frame().attempt.store.pending():
+            await anyio.sleep(0.01)
+        return len(current_frame().attempt.store.list_runs())
+
+    # A kill just after the marker leaves the child paused with no charge, which is no repeat.
+    def repeats():
+        return jobs.noted(file)[1:]
+
+    report = assert_crash_safe(main, effects=repeats, reset=lambda: file.write_text(""))
+    assert report.kills > 16
 
 
 def test_a_child_that_was_removed_is_not_started_again(tmp_path):
@@ -127,6 +162,15 @@ def test_a_paused_child_goes_on_once_it_is_answered(runtime, tmp_path):
         return await handle.wait()
 
     assert runtime.run_sync(main) == "refunded"
+
+
+def test_a_child_whose_step_is_gone_says_so_rather_than_run_another(tmp_path):
+    store, file = tmp_path / "s.db", str(tmp_path / "f")
+    with Runtime(store) as runtime:
+        handle = runtime.run_sync(jobs.launch, file)
+    step(id="child")(wait_until)
+    with Runtime(store) as runtime, pytest.raises(UsageError, match="needs the step 'child'"):
+        anyio.run(handle.using(runtime).wait)
 
 
 def test_an_input_that_cannot_be_stored_is_refused(runtime):

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from contextlib import nullcontext
 
 import anyio
 import pytest
@@ -14,12 +15,14 @@ from noetic_otel import (
     UsageError,
     current_run,
     in_subprocess,
+    parallel,
     spawn,
     step,
 )
 from noetic_otel.rebuild import audit_run, rebuild_run
 from tests.spawn import jobs
-from tests.spawn.processes import is_gone, killed_after, wait_until
+from tests.spawn.processes import is_gone, killed_after
+from tests.support.processes import wait_until
 
 
 def run_of(runtime):
@@ -56,6 +59,7 @@ def test_a_child_process_leaves_the_trace_and_ledger_of_an_ordinary_call(backend
 
 
 def test_steps_stay_with_their_caller_unless_they_choose(runtime):
+    parallel("pids", [jobs.double])  # The registry now has another step under that id.
     own, plain, path_1, path_2, home, apart, sent_home = runtime.run_sync(jobs.survey)
     assert own == plain == path_1 == path_2
     assert home == sent_home == os.getpid()
@@ -142,6 +146,23 @@ def test_cancellation_kills_the_child_and_keeps_its_usage(runtime, tmp_path):
     result, outcomes = cancelled_once_begun(runtime, jobs.spin, str(tmp_path / "f"))
     assert (result, outcomes["spin"], outcomes["s"]) == ((True, 50), "cancelled", "cancelled")
     assert is_gone(*jobs.noted(tmp_path / "f"))
+
+
+@pytest.mark.parametrize("how", ["scope", "run"])
+def test_a_def_in_its_own_process_can_be_cancelled(runtime, tmp_path, how):
+    file = str(tmp_path / "f")
+
+    @step
+    async def main():
+        async with anyio.create_task_group() as group:
+            group.start_soon(parallel("fan", [in_subprocess(jobs.spin)]), file)
+            await anyio.to_thread.run_sync(wait_until, lambda: jobs.noted(file))
+            group.cancel_scope.cancel() if how == "scope" else runtime.cancel("r")
+
+    with pytest.raises(RunFailure, match="cancelled") if how == "run" else nullcontext():
+        runtime.run_sync(main, run_id="r")
+    assert is_gone(*jobs.noted(file))
+    assert [n.outcome for n in run_of(runtime).nodes if n.step_id == "spin"] == ["cancelled"] * 2
 
 
 def test_cancellation_lets_a_side_effect_in_the_child_finish(runtime, tmp_path):

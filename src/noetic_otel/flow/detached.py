@@ -6,7 +6,6 @@ The store is the only record of it, so a handle means the same before and after 
 from __future__ import annotations
 
 import contextlib
-import logging
 import math
 import threading
 import time
@@ -22,19 +21,18 @@ from noetic_otel.flow.channels import stoppable
 from noetic_otel.runtime.attempt import Attempt
 from noetic_otel.runtime.concurrency import Signal
 from noetic_otel.runtime.control import call_of
-from noetic_otel.runtime.definition import Step, find_step
+from noetic_otel.runtime.definition import Step, definition_of, find_step
 from noetic_otel.runtime.dispatch import invoke
 from noetic_otel.runtime.driver import drive_sync
 from noetic_otel.runtime.frame import CURRENT, Frame, current_frame
 from noetic_otel.runtime.placement import forwarded
 from noetic_otel.runtime.policy import require_amount
 from noetic_otel.runtime.submission import Submitted
+from noetic_otel.runtime.targets import is_same_code
 from noetic_otel.store.records import LogLine, Run
 
 if TYPE_CHECKING:
     from noetic_otel.runtime.core import Runtime
-
-log = logging.getLogger("noetic_otel")
 
 _SEARCH_SECONDS = 0.5
 _LONGEST_POLL_SECONDS = 0.25
@@ -150,41 +148,27 @@ class Detached(_Bound):
 
     def _keep_going(self, runtime: Runtime, run: Run, launch: Launch | None = None) -> None:
         """Start the child's next attempt if it needs one. The store lets only one writer in."""
-        frame, threads = CURRENT.get(), _threads.setdefault(runtime, {})
+        frame = CURRENT.get()
         stopping = runtime._closed or (frame is not None and frame.attempt.stopped is not None)
-        if stopping or self.id in threads or not _needs_attempt(runtime, run):
+        if stopping or self.id in _threads.get(runtime, ()) or not _needs_attempt(runtime, run):
             return
-        if launch is None and self.spawn_id is not None:
-            launch = getattr(find_step(self.spawn_id), "__noetic_launch__", None)
-            if launch is None:
-                raise UsageError(
-                    "UNKNOWN_STEP",
-                    f"Run {self.id!r} must be resumed by the spawn {self.spawn_id!r}.",
-                    "Build that spawn at the top level of a module, not inside a step.",
-                )
-        child, args, call = call_of(runtime, run, launch and launch.child)
-        opened = threading.Event()
+        _start(runtime, run, launch or self._launch_of(run))
 
-        async def root(input: Any) -> Any:
-            opened.set()
-            top = current_frame()
-            return await (launch.root(top, input) if launch else invoke(top, child, input))
-
-        def drive() -> None:
-            try:
-                drive_sync(runtime, root, args, call)
-            except BaseException as error:
-                # How it ended is in the store, where the handle looks.
-                log.debug("Detached run %r stopped: %s", self.id, type(error).__qualname__)
-            finally:
-                del threads[self.id]
-                opened.set()
-
-        thread = threading.Thread(target=drive, name=f"noetic-run {self.id}", daemon=True)
-        if threads.setdefault(self.id, thread) is thread:
-            thread.start()
-            # Once it is live, closing the runtime will see to it.
-            opened.wait()
+    def _launch_of(self, run: Run) -> Launch:
+        """An ancestor replayed, so the spawn was not called, and its step must be looked up."""
+        if self.spawn_id is not None:
+            launch: Launch | None = getattr(find_step(self.spawn_id), "__noetic_launch__", None)
+        elif (child := find_step(run.name)) is not None:
+            launch = Launch(child, lambda top, input: invoke(top, child, input))
+        else:
+            launch = None
+        if launch is None or not is_same_code(run.target, definition_of(launch.child)):
+            raise UsageError(
+                "UNKNOWN_STEP",
+                f"The detached run {self.id!r} needs the step {self.spawn_id or run.name!r}.",
+                "Build that step at the top level of a module, with an id of its own.",
+            )
+        return launch
 
     def _roll_up(self, frame: Frame) -> None:
         """Count the child's usage under the step that first waited for it, in every attempt."""
@@ -202,6 +186,37 @@ class Detached(_Bound):
             frame.stage([LogLine(name, 0, path)])
         if usage := self._find(attempt.runtime).usage:
             frame.add_usage(usage, replayed=True)
+
+
+def _start(runtime: Runtime, run: Run, launch: Launch) -> None:
+    """Return once the attempt is live, so that closing the runtime will see to it."""
+    _, args, call = call_of(runtime, run, launch.child)
+    threads = _threads.setdefault(runtime, {})
+    opened, refusals = threading.Event(), list[UsageError]()
+
+    async def root(input: Any) -> Any:
+        opened.set()
+        return await launch.root(current_frame(), input)
+
+    def drive() -> None:
+        try:
+            # Another thread may have taken it to its end since the caller looked.
+            if _needs_attempt(runtime, runtime._stored(run.run_id)):
+                drive_sync(runtime, root, args, call)
+        except BaseException as error:
+            # How an attempt ended is in the store, where the handle looks. A refusal is not.
+            if isinstance(error, UsageError) and error.code != "RUN_IN_USE" and not opened.is_set():
+                refusals.append(error)
+        finally:
+            del threads[run.run_id]
+            opened.set()
+
+    thread = threading.Thread(target=drive, name=f"noetic-run {run.run_id}", daemon=True)
+    if threads.setdefault(run.run_id, thread) is thread:
+        thread.start()
+        opened.wait()
+    if refusals:
+        raise refusals[0]
 
 
 def _needs_attempt(runtime: Runtime, run: Run) -> bool:

@@ -221,6 +221,7 @@ def _enrol(frame: Frame, child: Step, input: Any, thread: str | None, resource: 
         )
     with _child_of(frame) as inner:
         run.state = inner.state
+    run.digest_key = run.digest_key or parent.digest_key
     run.parent_run, run.doubtful = parent.run_id, parent.doubtful
     run.parent_span = frame.span.record.trace_id, frame.span.record.span_id
     return enrol(attempt.runtime, run).run_id

@@ -366,7 +366,7 @@ class Runtime(Operations):
         if self._captures_values:
             # The store's own key stays out of the trace: it guards the digests of other runs.
             run.digest_key = bytes.fromhex(self._digest(b"captured values"))
-            run.arguments_fingerprint = fingerprint(described.json)
+        run.arguments_fingerprint = fingerprint(described.json)
         run.target = signature.target if signature else None
         run.origin = origin_of(definition)
         # An ignored argument is often a key or a token, which must not be stored.

@@ -11,6 +11,7 @@ import functools
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar, cast
 
 from noetic_otel.errors import UsageError
@@ -27,7 +28,7 @@ start its own. It is absent where they run in the runtime's."""
 
 class ThisProcess:
     is_child = False
-    is_importing = False
+    is_importing = ContextVar("noetic_otel.importing", default=False)
     """It is a child, and is running the top level of the user's modules."""
 
 
@@ -103,7 +104,7 @@ def require_choice(choice: object) -> None:
 
 
 def refuse_while_importing() -> None:
-    if ThisProcess.is_importing:
+    if ThisProcess.is_importing.get():
         raise UsageError(
             "RUN_ON_IMPORT",
             "A subprocess imported a module to find its step, and the module started a run.",
@@ -141,7 +142,7 @@ def dispatch_placed_sync(parent: Frame, call: Call, work: Work) -> Any:
         from noetic_otel.runtime.process.parent import hosting_sync
 
         with hosting_sync(frame) as process:
-            return process.run(frame, work)
+            return process.run(frame, work, stoppable=frame.guard is None)
 
     return dispatch_sync(parent, call, body)
 

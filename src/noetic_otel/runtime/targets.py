@@ -37,7 +37,7 @@ def load_step(target: str) -> Step:
     found: object = module
     for part in (name or "main").split("."):
         found = getattr(found, part, None)
-    if found is None or not (name or _is_step(found)):
+    if found is None or not (name or is_step(found)):
         problem = f"has no {name!r}" if name else "does not say which step to run"
         hint = f"Its steps are: {', '.join(steps)}." if steps else "Decorate a function with @step."
         raise UsageError("UNKNOWN_STEP", f"{place} {problem}.", f"{hint} {_FORMS}")
@@ -127,7 +127,7 @@ def origin_of(definition: Definition) -> str | None:
     return f"{os.path.abspath(file)}:{signature.target.partition(':')[2]}"
 
 
-def _is_step(value: object) -> bool:
+def is_step(value: object) -> bool:
     try:
         return isinstance(vars(value).get("__noetic_step__"), Definition)
     except Exception:
@@ -136,4 +136,4 @@ def _is_step(value: object) -> bool:
 
 
 def _steps_in(module: ModuleType) -> dict[str, Step]:
-    return {name: value for name, value in vars(module).items() if _is_step(value)}
+    return {name: value for name, value in vars(module).items() if is_step(value)}

@@ -76,7 +76,7 @@ class Run(Struct, array_like=True):
     digest_key: bytes | None = None
     """Stands in for the store's in a run that captures values, and goes into its trace."""
     arguments_fingerprint: bytes | None = None
-    """In such a run, what another store needs to make ``arguments_digest`` under its own key."""
+    """What another store needs to make ``arguments_digest`` under its own key."""
     doubtful: bool = False
     """It may have had side effects that its ledger lacks, so each new one is asked about."""
     inherited_keys: dict[str, str] = field(default_factory=dict)

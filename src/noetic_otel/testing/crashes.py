@@ -37,7 +37,8 @@ class CrashUnsafe(AssertionError):
 
     def __init__(self, message: str, kill: Kill | None = None) -> None:
         super().__init__(message)
-        self.commit, self.when = kill or (None, None)
+        self.commit = kill.commit if kill else None
+        self.when = kill.when if kill else None
 
 
 def assert_crash_safe(
@@ -87,23 +88,26 @@ def assert_crash_safe(
         unbroken = workflow.live(fresh())
         if unbroken.ending != "returned":
             raise CrashUnsafe(f"{name} does not complete even without a crash: {unbroken.text}")
-        if problems := list(_problems(unbroken, [workflow.live(fresh())], True)):
-            hint = "Pass compare= to leave out what varies, or reset= to start each run alike."
-            raise CrashUnsafe(
-                _message(f"Two runs of {name} differ without a crash.", problems, hint)
-            )
 
+        def require_same(life: Life) -> None:
+            if problems := list(_problems(unbroken, [life], True)):
+                heading = f"Two runs of {name} differ without a crash."
+                hint = "Pass compare= to leave out what varies, or reset= to start each run alike."
+                raise CrashUnsafe(_message(heading, problems, hint))
+
+        require_same(workflow.live(fresh()))
         kills, unanswered = 0, []
-        for commit, when in _kill_points():
-            store, kill = fresh(), Kill(commit, when)
-            lives = [workflow.live(store, kill)]
-            # Concurrent steps may make more commits in one trial than in another.
-            if lives[0].ending == "returned":
+        for kill in _kill_points():
+            first = workflow.live(store := fresh(), kill)
+            # Concurrent steps may make more commits in one trial than in another, so go on until
+            # one ends before its kill.
+            if first.ending != "killed":
+                require_same(first)
                 break
-            where = f"just {when} commit {commit} of {unbroken.commits}"
-            if lives[0].ending == "killed":
-                kills, where = kills + 1, f"{where}, which {lives[0].text}"
-                lives.append(workflow.live(store, None, lives[0]))
+            kills += 1
+            where = f"just {kill.when} commit {kill.commit} of {unbroken.commits}"
+            where += f", which {first.text}"
+            lives = [first, workflow.live(store, None, first)]
             if problems := list(_problems(unbroken, lives, allow_findings)):
                 heading = f"{name} is not crash-safe. It was killed {where}, and resumed."
                 raise CrashUnsafe(_message(heading, problems), kill)

@@ -249,6 +249,7 @@ class StoreConformance:
             snapshot = store.snapshot(run_id)
             kept = [snapshot.starts, snapshot.entries, snapshot.requests, store.messages(run_id)]
             logged = store.read_log(f"run:{run_id}:/agent")
+            assert store.run_logs(run_id) == [line.log for line in logged]
             spans = [list(store.spans(run_id)), store.open_spans(run_id)]
             assert {len(rows) for rows in (*kept, logged, *spans)} == {count}  # type: ignore[arg-type]
 

@@ -54,12 +54,12 @@ class _Child:
         self._preloaded: dict[int, Any] = {}
 
     def preload(self, message: Message) -> None:
-        ThisProcess.is_importing = True
+        token = ThisProcess.is_importing.set(True)
         try:
             self._preloaded[message.number] = wire.load(message.payload)
         except UsageError as error:
             self._preloaded[message.number] = error
-        ThisProcess.is_importing = False
+        ThisProcess.is_importing.reset(token)
 
     def read(self, message: Message) -> None:
         try:

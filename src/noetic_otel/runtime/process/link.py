@@ -37,6 +37,7 @@ Prepare = Callable[[Message], AbstractContextManager[Callable[[], Any]]]
 """Enters the context in which an ask is answered, and gives the function to call."""
 
 CLOSED = Message("closed")
+_POLL_SECONDS = 0.05
 
 
 class Inbox:
@@ -51,11 +52,12 @@ class Inbox:
         if (wake := self._wake) is not None:
             wake()
 
-    def get(self) -> Message:
+    def get(self, meanwhile: Callable[[], None] | None = None) -> Message:
         arrived = threading.Event()
         self._wake = arrived.set
         while not self._messages:
-            arrived.wait()
+            if not arrived.wait(_POLL_SECONDS if meanwhile else None) and meanwhile:
+                meanwhile()
             arrived.clear()
         return self._messages.popleft()
 
@@ -109,8 +111,10 @@ class Link:
                 inbox.put(message)
         else:
             self._jobs[message.number] = _Job()
-            if message.within is not None:
-                self.waiting[message.within].put(message)
+            if caller := self.waiting.get(message.within or 0):
+                caller.put(message)
+            elif message.within is not None:
+                self._reply(message, None, asyncio.CancelledError())
             elif message.awaited:
                 self._to_await.put(message)
             else:
@@ -135,9 +139,15 @@ class Link:
                     answers.start_soon(answer, message)
                 answers.cancel_scope.cancel()
 
-    def ask(self, message: Message, inline: Prepare | None = None) -> Any:
+    def ask(
+        self,
+        message: Message,
+        inline: Prepare | None = None,
+        meanwhile: Callable[[], None] | None = None,
+    ) -> Any:
+        """``meanwhile`` is called now and then during the wait, and may raise to end it."""
         with self._conversation(message) as (_, inbox):
-            while (reply := inbox.get()).verb == "ask":
+            while (reply := inbox.get(meanwhile)).verb == "ask":
                 self._answer(reply, inline or self._prepare)
             return self._open(reply)
 

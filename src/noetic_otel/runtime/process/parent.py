@@ -104,6 +104,7 @@ class Subprocess:
             end.setblocking(True)
         self.link = Link(Connection(ours.detach()), self._prepare, self._lost)
         self._host = host
+        self._outer = host.ambient.get(PLACE)
         self._frames: WeakValueDictionary[int, Frame] = WeakValueDictionary()
         self._numbers = itertools.count()
         self._side_effects: set[Frame] = set()
@@ -117,9 +118,9 @@ class Subprocess:
         with contextlib.suppress(OSError):
             self.link.connection.send((os.getpid(), backend, sys.argv, wire.where_main_is()))
 
-    def run(self, frame: Frame, work: Work) -> Any:
+    def run(self, frame: Frame, work: Work, *, stoppable: bool = False) -> Any:
         with self._running(frame, wire.dump(work)) as ask:
-            return self.link.ask(ask)
+            return self.link.ask(ask, meanwhile=self._check_cancelled if stoppable else None)
 
     async def run_async(self, frame: Frame, work: Work) -> Any:
         with self._running(frame, wire.dump(work)) as ask:
@@ -138,6 +139,17 @@ class Subprocess:
             self._kill()
             self._reader.join(_POLL_SECONDS)
         self.link.connection.close()
+
+    def _check_cancelled(self) -> None:
+        """A ``def`` has no task to cancel, but its process can be ended all the same."""
+        stopped = self._host.attempt.stopped
+        if stopped is not None and stopped.outcome in ("cancelled", "interrupted"):
+            raise self._host.halt()
+        if isinstance(self._outer, Subprocess) and self._outer._dismissed:
+            raise asyncio.CancelledError
+        # It raises RuntimeError on a thread that no task waits for.
+        with contextlib.suppress(RuntimeError):
+            anyio.from_thread.check_cancelled()
 
     def _kill(self) -> None:
         if self._process is not None and self._process.returncode is None:

@@ -138,7 +138,7 @@ class _State:
         return self.get(key) is not None
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._frame.ask(_state_keys))
+        yield from self._frame.ask(_state_keys)
 
 
 def _state_keys() -> list[str]:

@@ -10,18 +10,21 @@ import contextlib
 import importlib
 import importlib.util
 import io
+import itertools
 import multiprocessing.spawn
 import pickle
 import sys
 import threading
 import traceback
 import types
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from noetic_otel.errors import UsageError
 from noetic_otel.ledger.identity import fingerprint
 from noetic_otel.runtime.definition import Definition, Step, definition_of, find_step
 from noetic_otel.runtime.placement import in_subprocess
+from noetic_otel.runtime.targets import is_step
 
 _MAIN = ("__main__", "__mp_main__")
 _SCALARS = (str, bytes, int, float, bool, type(None))
@@ -148,11 +151,21 @@ def find(address: Address, choice: bool | None = None) -> Step:
 
 
 def _match(address: Address, named: Any) -> Step | None:
-    for step in (named, find_step(address.id)):
+    # A combinator names no module, and a later step may have taken its id in the registry.
+    everywhere = () if address.module else _top_level_steps()
+    for step in itertools.chain((named, find_step(address.id)), everywhere):
         definition = getattr(step, "__noetic_step__", None)
-        if isinstance(definition, Definition) and _mark(definition) == address.mark:
-            return step  # type: ignore[no-any-return]
+        if not isinstance(definition, Definition) or definition.id != address.id:
+            continue
+        if _mark(definition) == address.mark:
+            return step
     return None
+
+
+def _top_level_steps() -> Iterator[Step]:
+    for module in list(sys.modules.values()):
+        if type(module) is types.ModuleType:
+            yield from filter(is_step, list(vars(module).values()))
 
 
 def _find_definition(address: Address) -> Definition:
