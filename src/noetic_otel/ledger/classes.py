@@ -27,6 +27,10 @@ def module_name(module: str) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def name_of(cls: type) -> str:
+    generic = getattr(cls, "__pydantic_generic_metadata__", {})
+    if generic.get("origin") and all(isinstance(each, typing.TypeVar) for each in generic["args"]):
+        # `Model[T]` is made when it is first asked for, and is no other than `Model`.
+        return name_of(generic["origin"])
     name = f"{module_name(cls.__module__)}:{cls.__qualname__}"
     _seen[name] = cls
     return name
