@@ -31,7 +31,7 @@ class HostedModel(Model):
         params: Mapping[str, Any] | None,
     ) -> None:
         self.name = checked_name(name)
-        self.server = _host_and_port(url)
+        self.server = host_and_port(url)
         self.provider = provider or self.provider
         self.prices = dict(prices or {})
         self._url = url
@@ -70,7 +70,7 @@ class HostedModel(Model):
         return None
 
 
-def _host_and_port(url: str) -> tuple[str, int]:
+def host_and_port(url: str) -> tuple[str, int]:
     try:
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname:

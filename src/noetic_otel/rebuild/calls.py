@@ -10,6 +10,7 @@ from collections import Counter
 
 from msgspec.structs import astuple
 
+from noetic_otel.conventions import genai
 from noetic_otel.rebuild import dialects
 from noetic_otel.rebuild.cost import NO_USAGE, Usage
 from noetic_otel.rebuild.node import Node, text
@@ -24,6 +25,9 @@ def count_calls(nodes: list[Node]) -> list[Node]:
     if any(node.seq is None for node in reports):
         _drop_nested_reports(nodes)
         _drop_delegated_totals(nodes)
+        for node in reports:
+            if node.span.attributes.get(genai.USAGE_REPEATED):
+                node.usage = None
         _drop_sibling_reports([node for node in reports if node.usage])
     return [node for node in reports if node.usage]
 

@@ -13,7 +13,7 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 from opentelemetry.sdk.trace import Span as SdkSpan
 
-from noetic_otel.conventions import names
+from noetic_otel.conventions import attrs, genai, names
 from noetic_otel.conventions.span import Attributes, Event, Link, Span
 from noetic_otel.telemetry.content import ContentPolicy, printable
 from noetic_otel.telemetry.recording import RecordedSpan
@@ -58,6 +58,7 @@ ALLOWED_NUMBERS = (
     "llm.cost.",
     "operation.cost",
     "noetic.cost.usd",
+    genai.USAGE_REPEATED,
 )
 
 
@@ -79,6 +80,8 @@ class ForeignSpans(SpanProcessor):
         context = span.get_span_context()
         if span.parent is None or context is None:
             return
+        if _repeats_our_model_call(span):
+            span.set_attribute(genai.USAGE_REPEATED, True)
         # The second serves a parent that was rebuilt from its ids, as propagators do.
         for parent in (trace.get_current_span(parent_context), trace.get_current_span()):
             above = parent.get_span_context()
@@ -105,6 +108,16 @@ class ForeignSpans(SpanProcessor):
 
 
 PROCESSOR = ForeignSpans()
+
+
+def _repeats_our_model_call(span: SdkSpan) -> bool:
+    """Goes by where it began and not by its parent, which LangChain's spans choose elsewhere."""
+    current = trace.get_current_span()
+    return (
+        isinstance(current, RecordedSpan)
+        and current.record.attributes.get(attrs.OPERATION) == genai.CHAT
+        and (span.attributes or {}).get(attrs.OPERATION) == genai.CHAT
+    )
 
 
 def to_record(span: ReadableSpan, content: ContentPolicy) -> Span:
