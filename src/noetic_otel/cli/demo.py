@@ -14,17 +14,38 @@ from noetic_otel.cli import terminal, words
 from noetic_otel.cli.options import StoreOption
 from noetic_otel.errors import UsageError
 
+_RESUMING = "2. Resuming it: the same call, with the same run id"
+
 
 def demo(
     folder: Annotated[
         Path | None,
-        typer.Argument(help="Text files to index. The default is Python's own asyncio package."),
+        typer.Argument(help="Text files to work on. The default is Python's own asyncio package."),
     ] = None,
+    agent: Annotated[
+        bool, typer.Option("--agent", help="Run an agent with tools, on a scripted model.")
+    ] = False,
+    model: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME",
+            show_default=False,
+            help="Run the agent on this real model, which is sent parts of the files. Write"
+            " `anthropic:NAME` for Anthropic's API; the default is OpenAI's.",
+        ),
+    ] = "",
+    base_url: Annotated[
+        str,
+        typer.Option(
+            metavar="URL",
+            show_default=False,
+            help="Where the model is served, such as `http://127.0.0.1:8080/v1`.",
+        ),
+    ] = "",
     store: StoreOption = None,
 ) -> None:
     """Run a real job, kill it with SIGKILL, resume it, and show what the trace says."""
     from noetic_otel.cli.demos import indexing
-    from noetic_otel.cli.demos.victim import run_and_kill
 
     if folder is None:
         import asyncio
@@ -35,18 +56,69 @@ def demo(
     if next(indexing.text_files(folder), None) is None:
         problem = "holds no text file" if folder.is_dir() else "is not a folder"
         raise UsageError("DEMO_FOLDER", f"{shown} {problem}.", "Give a folder with text files.")
+    if agent or model or base_url:
+        run_id = _survey(store, folder, shown, model, base_url)
+    else:
+        run_id = _index(store, folder, shown)
+    _tell(store, run_id)
+
+
+def _index(store: str | None, folder: Path, shown: str) -> str:
+    from noetic_otel.cli.demos import indexing
+
     run_id = _free_run_id(store)
     arguments = (store or "", run_id, str(folder.resolve()))
-
     _heading(f"1. Indexing {shown} in a child process, as run {run_id}")
-    killed = run_and_kill(indexing.__name__, arguments)
-    terminal.say(f"   Process {killed} was killed with SIGKILL in the third pass of its loop.")
-    _heading("2. Resuming it: the same call, with the same run id")
+    _kill(indexing.__name__, arguments)
+    _heading(_RESUMING)
     report = indexing.main(*arguments)
     sizes = (report.files, "file"), (report.lines, "line"), (report.words, "distinct word")
     terminal.say("   ", ", ".join(words.many(*size) for size in sizes), ".")
     terminal.say(f"   Most central: {', '.join(report.central)}.")
-    _tell(store, run_id)
+    return run_id
+
+
+def _survey(store: str | None, folder: Path, shown: str, model_name: str, base_url: str) -> str:
+    import tempfile
+
+    from noetic_otel.cli.demos import surveying
+
+    # A missing key or extra is refused before a store is made.
+    try:
+        model = surveying.choose_model(model_name, base_url)
+    except UsageError as error:
+        if error.code != "MISSING_API_KEY":
+            raise
+        hint = "Set it, or give --base-url for a server that needs no key."
+        raise UsageError(error.code, error.message, hint) from None
+    run_id = _free_run_id(store)
+    _heading(f"1. An agent surveys {shown} in a child process, as run {run_id}")
+    if model.server:
+        terminal.say(f"   The model is {model.name}, at {model.server[0]}.")
+    else:
+        terminal.say(("   The model is scripted, and its token counts are estimates.", "yellow"))
+        terminal.say("   The tools, the files and the kill are real. --model takes a real one.")
+    with tempfile.TemporaryDirectory() as scratch:
+        (notes := Path(scratch, "notes.txt")).touch()
+        arguments = (store or "", run_id, str(folder.resolve()), str(notes), model_name, base_url)
+        _kill(surveying.__name__, arguments)
+        before = len(notes.read_bytes().splitlines())
+        _heading(_RESUMING)
+        result = surveying.main(*arguments)
+        written = notes.read_text(encoding="utf-8").splitlines()
+    turns = words.many(result.turns, "turn")
+    terminal.say(f"   After {turns}, {result.outcome}: {' '.join(result.text.split())}")
+    terminal.say(f"   Its file of notes has {words.many(len(written), 'line')}.")
+    for number, note in enumerate(written):
+        terminal.say((f"   {'before' if number < before else 'after':>6} the kill  ", "dim"), note)
+    return run_id
+
+
+def _kill(module: str, arguments: tuple[str, ...]) -> None:
+    from noetic_otel.cli.demos.victim import run_and_kill
+
+    process, place = run_and_kill(module, arguments)
+    terminal.say(f"   Process {process} was killed with SIGKILL in {place}.")
 
 
 def _free_run_id(location: str | None) -> str:

@@ -50,11 +50,11 @@ def text_files(folder: Path) -> Iterator[str]:
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__")))
         for name in sorted(names):
             path = Path(parent, name)
-            if not name.startswith(".") and str(path).isprintable() and _read(path).strip():
+            if not name.startswith(".") and str(path).isprintable() and read_text(path).strip():
                 yield str(path)
 
 
-def _read(path: str | Path) -> str:
+def read_text(path: str | Path) -> str:
     """The start of a text file, and nothing for any other."""
     try:
         if not os.path.isfile(path):
@@ -73,7 +73,7 @@ def find_files(folder: str) -> list[str]:
 
 @step
 def count_lines(paths: list[str]) -> int:
-    lines = sum(len(_read(path).splitlines()) for path in paths)
+    lines = sum(len(read_text(path).splitlines()) for path in paths)
     progress.try_send(lines)
     return lines
 
@@ -88,7 +88,7 @@ async def add_up(batches: int) -> int:
 def build_index(paths: list[str]) -> dict[str, list[int]]:
     index: dict[str, list[int]] = {}
     for number, path in enumerate(paths):
-        for word in sorted(set(_WORD.findall(_read(path).lower()))):
+        for word in sorted(set(_WORD.findall(read_text(path).lower()))):
             index.setdefault(word, []).append(number)
     return index
 
@@ -107,7 +107,7 @@ def link_files(index: dict[str, list[int]], count: int) -> Ranking:
 def spread(ranking: Ranking) -> Ranking:
     """One round of PageRank."""
     if ranking.passes == 2:
-        await_kill()
+        await_kill("the third pass of its loop")
     scores = [0.5] * len(ranking.scores)
     for score, neighbours in zip(ranking.scores, ranking.neighbours, strict=True):
         for neighbour in neighbours:

@@ -10,20 +10,20 @@ from collections.abc import Sequence
 from noetic_otel.errors import UsageError
 
 _DOOMED = "NOETIC_DEMO_DOOMED"
-_READY = "kill me now"
+_READY = "kill me in "
 
 
-def await_kill() -> None:
+def await_kill(place: str) -> None:
     """In the child, stand still until the kill comes. Anywhere else, do nothing."""
     if os.environ.get(_DOOMED):
-        print(_READY, flush=True)
+        print(_READY + place, flush=True)
         # If the parent dies first, its end of the pipe closes, and this process must not go on.
         sys.stdin.read()
         os._exit(1)
 
 
-def run_and_kill(module: str, arguments: Sequence[str]) -> int:
-    """Call ``main(*arguments)`` of the module in a child, kill it, and give its process id."""
+def run_and_kill(module: str, arguments: Sequence[str]) -> tuple[int, str]:
+    """Call ``main(*arguments)`` of the module in a child, kill it, and give its id and place."""
     code = f"import sys; from {module} import main; main(*sys.argv[1:])"
     with subprocess.Popen(
         [sys.executable, "-c", code, *arguments],
@@ -37,9 +37,9 @@ def run_and_kill(module: str, arguments: Sequence[str]) -> int:
         assert child.stdout is not None
         last = ""
         for line in child.stdout:
-            if line.strip() == _READY:
+            if line.startswith(_READY):
                 child.kill()
-                return child.pid
+                return child.pid, line.removeprefix(_READY).strip()
             last = line.strip() or last
     raise UsageError(
         "DEMO_FAILED",
