@@ -191,6 +191,14 @@ def test_the_command_runs_a_document_and_resumes_it_after_a_kill(tmp_path):
     assert command("audit", *store).status == 0
 
 
+def test_a_worker_takes_a_submitted_document(tmp_path):
+    (file := tmp_path / "w.json").write_text(json.dumps(doc(node("run_code", "c", execute="pass"))))
+    words = (file, "--allow-code", "--store", tmp_path / "store.db")
+    assert command("submit", *words).status == 0
+    assert command("worker", *words, "--until-idle").status == 0
+    assert command("runs", *words[2:], "--json").json[0]["status"] == "completed"
+
+
 def test_the_command_checks_a_document_and_prints_the_schema(tmp_path):
     (file := tmp_path / "w.json").write_text(json.dumps(doc(seq("s", use("a", "x"), say("b")))))
     result = command("workflow", "check", file)

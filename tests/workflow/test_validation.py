@@ -139,6 +139,7 @@ def test_the_limits(registry, lab):
     assert lab.run(workflow(nested(24), registry, max_depth=24), "x", run_id="deep") == "leaf(x)"
     assert refusal(nested(1), registry, max_depth=25).code == "INVALID_LIMIT"
     assert "4 MiB" in refusal(doc(say("a", "x" * 2**22))).message
+    assert "100,000 JSON values" in refusal(doc(seq("s", *[say("a")] * 30_000))).message
     assert "80 levels" in refusal("[" * 100_000).message
     assert "80 levels" in refusal(nested(45)).message
     until = {"kind": "never"}

@@ -106,8 +106,6 @@ def _overlay(run: Run, declaration: _Declaration, spans: list[Node]) -> Declared
     except (ValueError, RecursionError):
         vertices, parents = [], {}
         problems = problems or ("The declared graph is missing, cut short or altered.",)
-    if declaration.document is None and run.complete is False and not problems:
-        problems = ("If the document was captured, it is among the missing spans.",)
     seen: dict[str, list[Node]] = {vertex.id: [] for vertex in vertices}
     for span in spans:
         for node in _declared_steps(run, span, parents):

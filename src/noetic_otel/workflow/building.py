@@ -121,12 +121,16 @@ class _Builder:
 
     def _call_model(self, node: Node) -> AsyncStep:
         model, params = self._model(node, node.fields), _options(node.fields.get("params", {}))
+        # An empty list would also keep the layers' own tools from running.
+        tools: Fields = (
+            {"tools": self._look_up_all("tools", node)} if "tools" in node.fields else {}
+        )
         step = call_model(
             node.id,
             model,
             instructions=node.fields["instructions"] or None,
-            tools=self._look_up_all("tools", node),
             policies=self._registry.policies,
+            **tools,
             **params,
         )
         return _under(

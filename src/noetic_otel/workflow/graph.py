@@ -59,7 +59,7 @@ def _inner(fields: dict[str, Any]) -> Iterator[tuple[Keys, Any]]:
 
 
 def _decisions_in(until: dict[str, Any]) -> int:
-    return (until["kind"] == "decide") + sum(map(_decisions_in, until.get("predicates", ())))
+    return int(until["kind"] == "decide") + sum(map(_decisions_in, until.get("predicates", ())))
 
 
 class _Expansion:

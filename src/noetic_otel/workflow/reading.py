@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import os
@@ -15,6 +16,8 @@ from noetic_otel.workflow.validation import schema_faults
 
 MAX_BYTES = 4 * 2**20
 MAX_NESTING = 80
+MAX_VALUES = 100_000
+"""Counted first, since the schema takes far longer over each value than the parser does."""
 
 Document = dict[str, Any]
 Given = Mapping[str, Any] | str | bytes | os.PathLike[str]
@@ -36,11 +39,7 @@ def read_document(given: Given, *, place: str = "$") -> Document:
         problem = f"The document is over the limit of {MAX_BYTES // 2**20} MiB."
         raise DocumentError([Fault(place, problem, hint="Split it into several workflows.")])
     document: Document = _parse(given, place)
-    faults = []
-    for fault in _json_faults(document, place):
-        faults.append(fault)
-        if len(faults) > MOST_FAULTS:
-            break
+    faults = list(itertools.islice(_json_faults(document, place), MOST_FAULTS + 1))
     if faults := faults or schema_faults(document, place):
         raise DocumentError(faults)
     return document
@@ -108,9 +107,14 @@ def _parse(text: str | bytes, place: str) -> Any:
 def _json_faults(document: Any, place: str) -> Iterator[Fault]:
     """What Python's parser accepts, but no store, model or recursive check could take."""
     stack: list[tuple[Any, tuple[str | int, ...]]] = [(document, ())]
+    values = 1
     while stack:
         value, keys = stack.pop()
         problem = None
+        values += len(value) if isinstance(value, dict | list) else 0
+        if values > MAX_VALUES:
+            yield Fault(place, f"The document holds more than {MAX_VALUES:,} JSON values.")
+            return
         if len(keys) > MAX_NESTING:
             yield Fault(within(place, *keys[:12]), _TOO_DEEP)
             return
@@ -121,11 +125,7 @@ def _json_faults(document: Any, place: str) -> Iterator[Fault]:
                 problem = "A key holds half a surrogate pair."
             stack += [(item, (*keys, key)) for key, item in reversed(value.items())]
         elif isinstance(value, list):
-            stack += [
-                (item, (*keys, index))
-                for index, item in enumerate(value)
-                if not isinstance(item, int | None)
-            ][::-1]
+            stack += [(item, (*keys, index)) for index, item in enumerate(value)][::-1]
         elif isinstance(value, float) and not math.isfinite(value):
             problem = f"{value} is no JSON number."
         elif isinstance(value, str) and not _is_unicode(value):

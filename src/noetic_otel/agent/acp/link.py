@@ -143,7 +143,7 @@ class Link:
     ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         agent = self._agent
         if not callable(agent.start):
-            words = map(os.fspath, agent.start)
+            words = [os.fspath(word) for word in agent.start]
             started = acp.spawn_stdio_transport(
                 *words, env=agent.env, cwd=agent.folders()[0], stderr=stderr.fileno()
             )

@@ -94,7 +94,7 @@ class Minutes:
 
 def _tool_call(call: dict[str, Any]) -> ToolCall:
     """Named by its kind, which every provider accepts as a tool's name."""
-    input = {key: call[key] for key in ("title", "name", "rawInput") if key in call}
+    input: dict[str, Any] = {key: call[key] for key in ("title", "name", "rawInput") if key in call}
     return ToolCall(call["toolCallId"], call.get("kind", "other"), input)
 
 

@@ -92,7 +92,7 @@ class AcpAgent:
 
     def session_terms(self) -> list[Any]:
         """What a session is opened with, so what all who share one must agree on."""
-        start = self.start if callable(self.start) else list(map(os.fspath, self.start))
+        start = self.start if callable(self.start) else [os.fspath(w) for w in self.start]
         offered = [self.read, self.write, self.terminal]
         servers = list(self.mcp_servers)
         return [self.name, start, dict(self.env), self.folders(), offered, self.mode, servers]

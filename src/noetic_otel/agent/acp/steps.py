@@ -20,11 +20,12 @@ from noetic_otel.conventions.span import CLIENT, INTERNAL
 from noetic_otel.errors import RunFailure, UsageError
 from noetic_otel.models.messages import Content, Message, Text, blocks_of
 from noetic_otel.models.protocol import ModelRequest
-from noetic_otel.runtime.definition import Call, Definition, require_name
+from noetic_otel.runtime.definition import Call, Definition, Hooks, require_name
 from noetic_otel.runtime.dispatch import dispatch, resolve
 from noetic_otel.runtime.frame import Frame, current_frame
 from noetic_otel.runtime.live_approval import withdraw_stale
 from noetic_otel.runtime.step import AsyncStep, publish
+from noetic_otel.store.records import Request
 
 _ENDINGS = {
     "end_turn": ev.Terminal("completed"),
@@ -91,18 +92,21 @@ def acp_agent(
         call = Call(definition, arguments_for(inputs, agent=agent.name, after=after))
         call.subject, call.attributes = agent.name, attributes
         call.span_kind = INTERNAL if callable(agent.start) else CLIENT
-        step = _Step(agent, keep_alive, reuse or id, inputs[0].content, head)
+        call.hooks = step = _Step(agent, keep_alive, reuse or id, inputs[0].content, head)
         return await dispatch(parent, call, step.body)
 
     return publish(run, definition)
 
 
-class _Step:
+class _Step(Hooks):
     def __init__(
         self, agent: AcpAgent, keep_alive: str, key: str, prompt: Content, head: str | None
     ) -> None:
         self._agent, self._keep_alive, self._key = agent, keep_alive, key
         self._prompt, self._head = prompt, head
+
+    def on_request(self, frame: Frame, request: Request) -> None:
+        withdraw_stale(frame)
 
     async def body(self, frame: Frame) -> str:
         agent = self._agent

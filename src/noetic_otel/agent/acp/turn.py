@@ -46,6 +46,8 @@ async def opened(frame: Frame, agent: AcpAgent, link: Link) -> None:
 
 def _failure(frame: Frame, agent: AcpAgent, link: Link, what: str, error: Exception) -> RunFailure:
     message = f"The agent {agent.name!r} {what}: {error}".removesuffix(".") + "."
+    if data := getattr(error, "data", None):
+        message += f" {data!s:.300}"
     if isinstance(error, ConnectionError) and link.exit_status is not None:
         frame.span.record.attributes[acp.EXIT_STATUS] = link.exit_status
         message = f"The agent {agent.name!r} {what}: it exited with status {link.exit_status}."

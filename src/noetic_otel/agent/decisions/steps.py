@@ -223,7 +223,7 @@ def route_switch(
             return uncertain
         return steps[_case(answer.level or answer.value)]
 
-    branches = [decision, *(steps[name] for name in wanted), uncertain]
+    branches: list[Step] = [decision, *(steps[name] for name in wanted), uncertain]
     switch = conditional(id, route, branches=branches)
     definition_of(switch).settings = ["route_switch", min_confidence]
     return switch

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -66,7 +67,7 @@ class Posed(Model):
     ) -> None:
         self.name, self.provider, self.server = model.name, model.provider, model.server
         self.prices = {model.name: model.price} if model.price else {}
-        self._weigh = lambda: model.weigh(questions, input, view)
+        self._weigh = functools.partial(model.weigh, questions, input, view)
 
     async def stream(self, request: ModelRequest) -> AsyncIterator[ModelEvent]:
         weights = await self._weigh()
