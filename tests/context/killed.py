@@ -8,7 +8,7 @@ from pathlib import Path
 
 import anyio
 
-from noetic_otel import Runtime, spawn, step
+from noetic_otel import Runtime, current_run, spawn, step
 from noetic_otel.agent import Agent, ToolContext, ToolState, layers, tool
 from noetic_otel.agent.context import Guide, Layer, current_layer, with_context
 from noetic_otel.agent.sessions import Session
@@ -74,9 +74,11 @@ def layered(runtime):
         answer = await agent("go")
         await note(None)
         await spawn("child", note)()
-        return answer.text
+        return f"{answer.text} {current_run().usage}"
 
+    rule = layers.Rule("polite", "Be polite.", model=ScriptedModel(["ALLOW"]))
     stack = [diary(), layers.tool_calls(), Layer("judge", after_model_call=judge)]
+    stack.append(layers.steering([rule]))
     return runtime.run_sync(with_context("w", main, stack), run_id="r", session_id="t")
 
 
@@ -95,7 +97,7 @@ def session(runtime):
         await chat.send("opens", key="1")
         async with chat:
             await chat.response()
-        return [message.text for message in chat.log().messages()]
+        return [*(message.text for message in chat.log().messages()), chat.usage]
 
     return anyio.run(talk)
 

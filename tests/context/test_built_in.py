@@ -11,6 +11,7 @@ from noetic_otel.agent.context.access import tell_decision
 from noetic_otel.agent.layers import Rule
 from noetic_otel.models import Reply, ScriptedModel
 from noetic_otel.runtime.frame import current_frame
+from noetic_otel.workflow import read_document
 from tests.context.parts import agreeable, calling, conversation, shown, texts
 
 
@@ -124,10 +125,6 @@ def test_steering_by_code_and_by_model(harness):
 
 
 def test_a_plan_holds_back_tools_until_a_person_approves_it(harness):
-    def check(document):
-        if "root" not in document:
-            raise ValueError("no root")
-
     model = calling(
         ("edit", {}),
         ("read", {}),
@@ -141,7 +138,7 @@ def test_a_plan_holds_back_tools_until_a_person_approves_it(harness):
         ("edit", {}),
     )
     tools = [tool(lambda: "ran", name=name) for name in ("read", "edit")]
-    layer = layers.plan(["read"], check_workflow=check)
+    layer = layers.plan(["read"], check_workflow=read_document)
     program = with_context("w", Agent("a", model, tools=tools, max_turns=20), [layer])
     [request] = harness.pause(program, "go")
     assert request.step_id == "plan/submit"

@@ -30,11 +30,10 @@ from noetic_otel.runtime.current import private_state
 from noetic_otel.runtime.definition import NO_HOOKS, Call, Definition, Hooks
 from noetic_otel.runtime.dispatch import dispatch
 from noetic_otel.runtime.frame import Frame
-from noetic_otel.runtime.signature import Arguments, arguments_of
+from noetic_otel.runtime.signature import Arguments
 
 _CHAT = Definition("chat", genai.CHAT)
 _SUMMARY = Definition("summary", genai.CHAT)
-_ASIDE = Definition("aside", genai.CHAT)
 _GUIDANCE = "guidance"
 _NO_ARGUMENTS = Arguments(b"{}")
 
@@ -169,17 +168,6 @@ def parse_output(format: OutputFormat, text: str, step_id: str) -> Any:
             raw=text,
             errors=[str(error)],
         ) from error
-
-
-async def ask_aside(parent: Frame, model: Model, prompt: str, instructions: str | None) -> str:
-    """A model step outside the conversation, known by what it asks."""
-    request = ModelRequest((Message("user", prompt),), instructions)
-
-    async def body(frame: Frame) -> str:
-        return (await hear_out(frame, model, request)).text
-
-    arguments = arguments_of({"model": model.name, "prompt": prompt, "system": instructions})
-    return await dispatch(parent, chat_call(_ASIDE, arguments, model), body)
 
 
 async def summarise(run: AgentRun, number: int, model: Model, transcript: str) -> str:

@@ -133,7 +133,9 @@ class Cell:
                     private_state(frame)[self.key] = [revision + 1, text]
                 self.store(frame)
                 if frame.call and frame.call.step.kind in _AGENT_STEPS:
-                    _keep_on_start_row(frame, self.key, revision + 1, text)
+                    memo = read_memo(frame)
+                    memo.writes[self.key] = revision + 1, text
+                    write_memo(frame, memo)
 
     async def load(self, whose: Whose, frame: Frame | None, register: Register | None) -> bool:
         """Take up the value, and say whether an earlier attempt had. If not, ``begin`` follows."""
@@ -179,22 +181,31 @@ class Cell:
         return {self.stored_name: None if data == b"null" else data} if self.stored_name else {}
 
 
-def _keep_on_start_row(frame: Frame, key: str, revision: int, text: str) -> None:
-    """An agent hears an input or decides a call once, between its steps, so no entry has this.
+class Memo(msgspec.Struct):
+    """What hooks did between an agent's steps, where no entry has it. It is on the start row.
 
-    It is stored by the commit that logs that input or decision.
+    An agent hears an input or decides a call once, and the commit that logs that stores this too.
     """
-    start = frame.node.start
-    assert start is not None
-    start.memo = encode({**msgspec.json.decode(start.memo or b"{}"), key: [revision, text]})
-    frame.attempt.journal.pending.starts.append(start)
+
+    writes: dict[str, tuple[int, str]] = {}
+    asides: dict[str, int] = {}
+    """The key of each model call, and how long the log was then."""
 
 
-def restore_between_steps(frame: Frame, *, resumed: bool) -> None:
+def read_memo(frame: Frame) -> Memo:
+    return msgspec.json.decode(frame.memo or b"{}", type=Memo)
+
+
+def write_memo(frame: Frame, memo: Memo) -> None:
+    """With the journal's lock held. Unlike ``set_memo``, this makes no commit of its own."""
+    assert frame.node.start is not None
+    frame.node.start.memo = encode(memo)
+    frame.attempt.journal.pending.starts.append(frame.node.start)
+
+
+def restore_between_steps(frame: Frame) -> None:
     """Once an agent's finished steps have replayed, apply what was written after them."""
-    if frame.node.start is not None and not resumed:
-        frame.node.start.memo = None
     state = private_state(frame)
-    for key, held in msgspec.json.decode(frame.memo or b"{}").items():
+    for key, held in read_memo(frame).writes.items():
         if held[0] > state.get(key, (0,))[0]:
-            state[key] = held
+            state[key] = list(held)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import anyio
 import anyio.to_thread
 
-from noetic_otel.agent import chat
+from noetic_otel.agent.context import asides
 from noetic_otel.agent.context.cells import Cell, Whose, encode
 from noetic_otel.agent.context.layer import Layer
 from noetic_otel.agent.hooks import logger
@@ -60,7 +60,7 @@ class LayerContext:
     async def ask(self, model: Model, prompt: str, *, instructions: str | None = None) -> str:
         """Ask a model outside the conversation, as a step with its own span and usage."""
         frame = current_frame(f"A model call by the layer {self.layer_id!r}")
-        return await chat.ask_aside(frame, checked_model(model), prompt, instructions)
+        return await asides.ask(frame, checked_model(model), prompt, instructions)
 
 
 class Heard(NamedTuple):

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 import anyio
 from msgspec.structs import replace
 
+from noetic_otel.agent.context import asides
 from noetic_otel.agent.context.budget import Limits
-from noetic_otel.agent.context.cells import Cell, restore_between_steps
+from noetic_otel.agent.context.cells import Cell, Memo, restore_between_steps, write_memo
 from noetic_otel.agent.context.hooking import LayerContext, Mounted
 from noetic_otel.agent.context.layer import Guide
 from noetic_otel.agent.context.view import Assembly, EpochCells, cache_key
@@ -65,8 +66,13 @@ class Stack(Extension):
         return {each.name: tools[each.name] for each in self.pool if each.name in tools} | tools
 
     async def opened(self, run: AgentRun) -> None:
-        begun = any(each.inputs or each.turns for each in run.own_runs())
-        restore_between_steps(run.frame, resumed=begun)
+        # Otherwise, what its start row holds is of a conversation that a retry has left behind.
+        if any(each.inputs or each.turns for each in run.own_runs()):
+            restore_between_steps(run.frame)
+        elif run.frame.memo is not None:
+            with run.frame.attempt.journal.lock:
+                write_memo(run.frame, Memo())
+        await asides.claim(run)
         if not self.pool:
             return
         own = {name for name, tool in run.tools.items() if tool not in self.pool} | run.own_tools

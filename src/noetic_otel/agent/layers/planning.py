@@ -44,7 +44,7 @@ def plan(
 
     Args:
         read_only: The tools that may run before the approval.
-        check_workflow: Raises for a document that is not valid, as ``check_document`` does.
+        check_workflow: Raises for a document that is not valid, as ``read_document`` does.
     """
     readers, id = names("read_only", read_only), options.get("id", "plan")
 

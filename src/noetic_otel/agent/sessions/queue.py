@@ -78,7 +78,7 @@ class Queue:
         self.usage = Usage()
         self._keys: set[str] = set()
         self._store = store
-        self._name = f"session-queue:{thread_id}"
+        self.name = f"session-queue:{thread_id}"
         self._length = 0
         self._lock = threading.RLock()
 
@@ -89,13 +89,13 @@ class Queue:
 
     def refresh(self) -> None:
         with self._lock:
-            for line in self._store.read_log(self._name, self._length):
+            for line in self._store.read_log(self.name, self._length):
                 try:
                     self._apply(line.seq, _decode(line.data))
                 except (ValueError, KeyError) as error:
                     raise UsageError(
                         "LOG_INVALID",
-                        f"Record {line.seq} of {self._name!r} cannot be read: {error}.",
+                        f"Record {line.seq} of {self.name!r} cannot be read: {error}.",
                         "Export the conversation, and seed another thread with it.",
                     ) from error
 
@@ -131,7 +131,7 @@ class Queue:
                 self.refresh()
                 if (record := make()) is None:
                     return False
-                line = LogLine(self._name, self._length, msgspec.json.encode(record))
+                line = LogLine(self.name, self._length, msgspec.json.encode(record))
                 try:
                     self._store.append_log([line])
                 except UsageError as error:

@@ -63,6 +63,7 @@ class TurnStep(Extension):
     async def __call__(self) -> dict[str, Any]:
         self._top = top = current_frame()
         top.attempt.port.events.relay = self._feed
+        top.attempt.followed_logs.add(self._queue.name)
         call = Call(self.__noetic_step__, arguments_of({}))
         call.attributes = {conventions.SESSION_TURN: self.turn.number}
         return await dispatch(top, call, self._body)

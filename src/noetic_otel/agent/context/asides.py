@@ -1,0 +1,59 @@
+"""Model calls that hooks make outside the conversation.
+
+One made inside a model or tool step replays with that step. One made between an agent's steps, over
+an input or a call, is not made again once the log has its outcome, so a resume must claim it.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from noetic_otel.agent.context.cells import mark_of, read_memo, write_memo
+from noetic_otel.agent.oneshot import chat_call, hear_out
+from noetic_otel.conventions import genai
+from noetic_otel.models.messages import Message
+from noetic_otel.models.protocol import Model, ModelRequest
+from noetic_otel.runtime.definition import Call, Definition
+from noetic_otel.runtime.dispatch import dispatch
+from noetic_otel.runtime.frame import Frame
+from noetic_otel.runtime.signature import arguments_of
+
+if TYPE_CHECKING:
+    from noetic_otel.agent.run import AgentRun
+
+_ASIDE = Definition("aside", genai.CHAT)
+_RUN = "context.agent_run"
+
+
+async def ask(parent: Frame, model: Model, prompt: str, instructions: str | None) -> str:
+    request = ModelRequest((Message("user", prompt),), instructions)
+
+    async def body(frame: Frame) -> str:
+        return (await hear_out(frame, model, request)).text
+
+    arguments = arguments_of({"model": model.name, "prompt": prompt, "system": instructions})
+    run: AgentRun | None = parent.ambient.get(_RUN)
+    key = None
+    if run is not None and run.frame is parent:
+        key = run.key(0, f"{len(run.log)}.{mark_of(arguments.json)}")
+        with parent.attempt.journal.lock:
+            memo = read_memo(parent)
+            memo.asides[key] = len(run.log)
+            write_memo(parent, memo)
+    return await dispatch(parent, chat_call(_ASIDE, arguments, model, key), body)
+
+
+async def claim(run: AgentRun) -> None:
+    """Replay those that the log has gone past, so that their usage counts."""
+    frame, earlier = run.frame, run.frame.ambient.get(_RUN)
+    frame.ambient = {**frame.ambient, _RUN: run}
+    if earlier is not None and earlier.frame is frame:
+        return  # This is a later try of the step, and has them counted.
+
+    async def lost(_: Frame) -> str:
+        return ""
+
+    for key, position in read_memo(frame).asides.items():
+        row = run.step_row(_ASIDE.id, key)
+        if position < len(run.log) and row is not None and row.receipt is not None:
+            await dispatch(frame, Call(_ASIDE, arguments_of({}), key, receipt=True), lost)
