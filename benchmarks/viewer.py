@@ -61,6 +61,12 @@ def cpu_seconds(process: subprocess.Popen) -> float:
     return sum(psutil.Process(process.pid).cpu_times()[:2])
 
 
+def page_cpu_seconds(meter) -> float:
+    """Of its main thread: script, style and layout. Unlike the clock, it ignores other load."""
+    metrics = meter.send("Performance.getMetrics")["metrics"]
+    return next(it["value"] for it in metrics if it["name"] == "ThreadTime")
+
+
 def until_usable(page, address: str) -> float:
     began = time.perf_counter()
     page.goto(address)
@@ -74,21 +80,25 @@ def time_page(folder: Path, spans: int, tries: int) -> None:
     with Runtime(store=store) as runtime:
         runtime.run_sync(job, spans, run_id="large")
     with chromium() as browser:
-        page = browser.new_page(viewport={"width": 1440, "height": 900})
-        page.set_default_timeout(120_000)
-        opening, serving = [], []
+        opening, serving, drawing = [], [], []
         for left in reversed(range(tries)):
             with viewer(folder, "--store", store) as running:
                 running.request("")
+                page = browser.new_page(viewport={"width": 1440, "height": 900})
+                page.set_default_timeout(120_000)
+                meter = page.context.new_cdp_session(page)
+                meter.send("Performance.enable")
                 before = cpu_seconds(running.process)
                 opening.append(until_usable(page, running.address("timeline", run="large")))
                 serving.append(cpu_seconds(running.process) - before)
+                drawing.append(page_cpu_seconds(meter))
                 if not left:
                     print(
                         f"{spans:,} spans usable in {statistics.median(opening):.2f} s"
-                        f" (the server's CPU time: {statistics.median(serving):.2f} s)"
+                        f" (CPU time: {statistics.median(serving):.2f} s in the server,"
+                        f" {statistics.median(drawing):.2f} s in the page)"
                     )
-                    time_use(page)
+                    time_use(page, meter)
                 page.goto("about:blank")
 
         began, report = time.perf_counter(), folder / "run.html"
@@ -101,12 +111,15 @@ def time_page(folder: Path, spans: int, tries: int) -> None:
         )
 
 
-def time_use(page) -> None:
+def time_use(page, meter) -> None:
     page.get_by_role("button", name="Expand all").click()
+    before = page_cpu_seconds(meter)
     frames = sorted(page.get_by_role("tree").evaluate(SCROLL))
+    each = (page_cpu_seconds(meter) - before) / len(frames) * 1000
     print(
         f"scrolling: {statistics.median(frames):.1f} ms a frame,"
-        f" {frames[len(frames) * 95 // 100]:.1f} ms at the 95th percentile (60 Hz is 16.7 ms)"
+        f" {frames[len(frames) * 95 // 100]:.1f} ms at the 95th percentile (60 Hz is 16.7 ms;"
+        f" the page's CPU time: {each:.1f} ms a frame)"
     )
     began = time.perf_counter()
     page.keyboard.press("2")

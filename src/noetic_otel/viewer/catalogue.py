@@ -11,12 +11,14 @@ from typing import Any
 from msgspec import Struct
 
 from noetic_otel.errors import UsageError
-from noetic_otel.rebuild import Summary, summarise
+from noetic_otel.rebuild import Run, Summary, summarise
 from noetic_otel.viewer.shelves import Card, Shelf
 from noetic_otel.viewer.timeline import Remarks
 from noetic_otel.viewer.views import RunView
 
 _VIEWS_KEPT = 4
+_WORTH_KEEPING = 5000
+"""A run of this many spans that was read for the list is not read again when it is opened."""
 _PATIENCE = 1.0
 
 
@@ -94,6 +96,8 @@ class Catalogue:
                 run = shelf.load(card.run_id)
                 summary = summarise(run) if run else None
                 self._summaries[card.run_id] = card.version, summary
+                if run and len(run.nodes) >= _WORTH_KEEPING and card.version is not None:
+                    self._keep(card, run)
                 # A live run is read every time, and must not keep the search from getting on.
                 spent += (time.monotonic() - began) * (card.version is not None)
             if summary:
@@ -109,16 +113,21 @@ class Catalogue:
                 if kept is None or card.version is None or kept[0] != card.version:
                     if (run := shelf.load(run_id)) is None:
                         continue
-                    kept = self._views[run_id] = card.version, RunView(run, self._remarks)
+                    kept = self._keep(card, run)
                 self._views.move_to_end(run_id)
-                while len(self._views) > _VIEWS_KEPT:
-                    self._views.popitem(last=False)
                 return kept
         raise UsageError(
             "UNKNOWN_RUN",
             f"There is no run {run_id!r} here.",
             "If it has only just started, it will appear by itself.",
         )
+
+    def _keep(self, card: Card, run: Run) -> tuple[str | None, RunView]:
+        self._views.pop(card.run_id, None)
+        while len(self._views) >= _VIEWS_KEPT:
+            self._views.popitem(last=False)
+        kept = self._views[card.run_id] = card.version, RunView(run, self._remarks)
+        return kept
 
     def shown(self, run_id: str) -> RunView:
         """The run as ``latest`` last gave it, so that the parts of one page agree."""

@@ -10,7 +10,7 @@ from noetic_otel.viewer.page import build_page
 from noetic_otel.viewer.timeline import Remarks
 from noetic_otel.viewer.views import RunView
 
-_EFFORT = 3_000_000
+_EFFORT = 600_000
 _ALL_PAIRS_UP_TO = 4
 _MOST_PAIRS = 6
 

@@ -25,7 +25,7 @@ from noetic_otel.viewer.receiver import Receiver
 
 Q = TypeVar("Q", bound=Struct)
 
-_EFFORT = 150_000
+_EFFORT = 100_000
 
 
 # A run id may hold any character, slashes and dots included, so it goes in the query.

@@ -20,6 +20,7 @@ _TONES = {"red": "bad", "yellow": "warn", "magenta": "good"}
 _STATES = {"completed": "executed", "paused": "waiting", "": "executed"}
 _KNOWN = {"executed", "waiting", "replayed", "failed", "cancelled", "interrupted", "running"}
 _NUMBERS = (attrs.LOOP_ITERATION, attrs.PARALLEL_INDEX, attrs.TICK_NUMBER)
+_ROUTINE = {names.DROP, names.REPLAYED, names.VERDICT}
 _MOST_EVENTS = 16
 
 
@@ -34,7 +35,7 @@ class Row(Struct, omit_defaults=True, gc=False):
     stop: float
     state: str
     type: str = ""
-    """``attempt``, ``scope`` (a pass, tick or path), ``note``, ``hidden``, or nothing."""
+    """``attempt``, ``scope`` (a pass, tick or path), ``usage``, ``note`` or ``hidden``."""
     number: int | None = None
     marks: list[tuple[str, str]] | None = None
     """Words, and their tone."""
@@ -112,13 +113,17 @@ class Timeline:
         )
         if node.seq is not None and not node.kind:
             self._classify(node, row)
-        row.marks = [
-            (label.replace("{}", f"{number:,}", 1) + (detail and f": {detail}"), _tone(style))
-            for label, style, detail, number in remarks(node)
-            if detail or label != node.outcome
-        ] or None
-        if span.events and state != "replayed" and row.type != "note":
-            row.events = [(self.time(e.time_ns), e.name) for e in span.events[:_MOST_EVENTS]]
+        marks = []
+        for label, style, detail, number in remarks(node):
+            if detail or label != node.outcome:
+                words = label.replace("{}", f"{number:,}", 1) + (detail and f": {detail}")
+                marks.append((words, _TONES.get(style, "plain")))
+        row.marks = marks or None
+        # The runtime's routine events, such as covered evictions, would dot every row.
+        if span.events and row.type != "note":
+            notable = any(tone != "plain" for _, tone in marks)
+            events = [e for e in span.events[:_MOST_EVENTS] if notable or e.name not in _ROUTINE]
+            row.events = [(self.time(event.time_ns), event.name) for event in events] or None
         row.call = node.usage is not None
         if self._run.calls:
             usage = self._run.usage_under(node)
@@ -137,6 +142,8 @@ class Timeline:
             row.number = next((number for number in numbers if number is not None), None)
         elif is_overflow(node):
             row.type = "hidden"
+        elif node.usage:
+            row.type = "usage"
         elif node.span.name.startswith((names.ATTEMPT_START, names.CHANNEL_WARNING)):
             row.type = "note"
 
@@ -178,7 +185,3 @@ class Timeline:
 
 def _order(node: Node) -> tuple[int, int]:
     return node.attempt, node.seq or 0
-
-
-def _tone(style: str) -> str:
-    return _TONES.get(style, "plain")

@@ -35,6 +35,7 @@ class RunView:
     def __init__(self, run: Run, remarks: Remarks) -> None:
         self.run, self._remarks = run, remarks
         self._timeline = Timeline(run, time.time_ns())
+        self._last_resource: tuple[Attributes, Fields] = {}, []
 
     @property
     def keys(self) -> list[str]:
@@ -89,9 +90,15 @@ class RunView:
                 for event in sorted(span.events, key=lambda event: event.time_ns)
             ],
             "links": [(link.trace_id, link.span_id) for link in span.links],
-            "resource": _fields(span.resource),
+            "resource": self._resource(span.resource),
         }
         return {name: value for name, value in found.items() if value}
+
+    def _resource(self, resource: Attributes) -> Fields:
+        last = self._last_resource
+        if resource != last[0]:
+            last = self._last_resource = resource, _fields(resource)
+        return last[1]
 
     @cached_property
     def _indexes(self) -> dict[str, int]:
@@ -113,12 +120,14 @@ def _error(node: Node) -> dict[str, str] | None:
 
 def _fields(attributes: Attributes) -> Fields:
     """Values go as text, since JavaScript would round a 64-bit number. Chunks are unreadable."""
-    return sorted((key, _spell(v)) for key, v in attributes.items() if not _CHUNK.fullmatch(key))
+    return [
+        (key, value if type(value) is str else _spell(value))
+        for key, value in sorted(attributes.items())
+        if ".chunk." not in key or not _CHUNK.fullmatch(key)
+    ]
 
 
 def _spell(value: Any) -> str:
-    if isinstance(value, str):
-        return value
     if isinstance(value, bool):
         return "true" if value else "false"
     if isinstance(value, int | float):

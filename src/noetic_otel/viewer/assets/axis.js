@@ -76,6 +76,14 @@ function heading(segment, x) {
   );
 }
 
+/** The kill's line, which runs through the rows of its own attempt only. */
+export function cut({ scale, x }, attempt) {
+  const segment = scale.segmentOf(attempt, 0);
+  if (!killed(segment) || segment.attempt.number !== attempt) return null;
+  const left = x(scale.place(attempt, segment.attempt.stop));
+  return left >= 0 && left <= 1 && el("div.cut", { style: { left: percent(left) } });
+}
+
 export function backdrop({ scale, zoom, width, x }) {
   const line = (kind, place) =>
     el(`div.${kind}`, { style: { left: percent(clamp(x(place), -1, 2)) } });

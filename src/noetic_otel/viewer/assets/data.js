@@ -60,9 +60,10 @@ async function ask(name, query, signal) {
 
 /**
  * The answer to `query()`, asked again whenever that changes, and every second if `live`.
+ * With a `delay`, a query that keeps changing is asked only once it rests.
  * The last answer stays while the next one loads; `asked` is the query that it answers.
  */
-export function useAnswer(name, query, { live = false } = {}) {
+export function useAnswer(name, query, { live = false, delay = 0 } = {}) {
   const state = shallowRef({});
   let cancel = () => {};
 
@@ -91,7 +92,8 @@ export function useAnswer(name, query, { live = false } = {}) {
         }
       }
     }
-    poll();
+    if (delay) timer = setTimeout(poll, delay);
+    else poll();
   }
 
   watch(

@@ -25,7 +25,7 @@ export const details = component(["run", "index", "onClose"], (props) => {
       { "aria-label": "Span details" },
       el(
         "header",
-        el("h2", spanName(row())),
+        el("h2", spanName(row(), true)),
         badge(row().state, STATES[row().state]),
         iconButton("failed", "Close the details", props.onClose),
       ),

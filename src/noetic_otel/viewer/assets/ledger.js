@@ -56,8 +56,11 @@ const slider = component(["run", "history"], (props) => {
 
   const known = (moment) =>
     moment < props.history.first_drop ? NO_EXPOSURE : props.history.exposures[moment];
-  const fetched = useAnswer("exposure", () =>
-    isReport || known(now.value) ? null : { run: props.run.summary.run_id, moment: now.value },
+  const fetched = useAnswer(
+    "exposure",
+    () =>
+      isReport || known(now.value) ? null : { run: props.run.summary.run_id, moment: now.value },
+    { delay: 120 },
   );
   const exposure = () =>
     known(now.value) ?? (fetched.value.asked?.moment === now.value ? fetched.value.value : null);

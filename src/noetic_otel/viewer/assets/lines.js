@@ -1,6 +1,6 @@
 // Draws the lines of the timeline: a span, a fold or a gap.
 
-import { between, waitBefore } from "./axis.js";
+import { between, cut, waitBefore } from "./axis.js";
 import { clamp, el, percent } from "./dom.js";
 import { childrenOf, isInstant } from "./outline.js";
 import { STATES, chip, icon } from "./parts.js";
@@ -22,8 +22,12 @@ export function nameParts(row) {
   return PREFIX.exec(row.name)?.slice(1) ?? ["", row.name];
 }
 
-export function spanName(row) {
-  const [prefix, subject] = nameParts(row);
+export function spanName(row, whole = false) {
+  let [prefix, subject] = nameParts(row);
+  // A long dotted name says the most at its end.
+  if (!whole && /^[\w.]{40,}$/.test(subject) && subject.split(".").length > 3) {
+    subject = `…${subject.split(".").slice(-2).join(".")}`;
+  }
   return el("span.name", { title: row.name }, prefix && el("i", `${prefix} `), subject);
 }
 
@@ -60,6 +64,7 @@ export function spanLine({ row: at, depth, open }, tree, view, actions) {
     ),
     el(
       "div.track",
+      cut(view, row.attempt),
       ends && el(`div.bar.${look}`, { class: shape, style: barStyle(row, ends) }),
       laneBars(inside, view, true),
       row.events?.map(([time, name]) =>
@@ -115,8 +120,9 @@ function laneBars(rows, view, named) {
   return bars.map(({ row, ends }, at) => {
     const alone =
       grain < 0 && !(bars[at + 1]?.ends[0] < ends[1]) && !(bars[at - 1]?.ends[1] > ends[0]);
-    const roomy = named && alone && (ends[1] - ends[0]) * view.width > 44;
-    const label = roomy && el("span", nameParts(row)[1]);
+    const [, name] = nameParts(row);
+    const roomy = (ends[1] - ends[0]) * view.width > name.length * 6 + 10;
+    const label = named && alone && roomy && el("span", name);
     return el(`div.bar.inner.${row.state}`, { style: between(...ends), title: row.name }, label);
   });
 }
@@ -221,6 +227,7 @@ export function foldLine({ folded, depth }, tree, view) {
     ),
     el(
       "div.track",
+      cut(view, rows[0].attempt),
       laneBars(rows, view, false),
       ends && beside(ends, rows[0].attempt, view, counts.join(", "), marks),
     ),
@@ -239,6 +246,7 @@ export function holeLine({ hole, depth }, tree, view) {
     ),
     el(
       "div.track",
+      cut(view, hole.attempt),
       el("div.bar.missing", { style: between(...ends) }),
       beside(ends, hole.attempt, view, hole.message),
     ),

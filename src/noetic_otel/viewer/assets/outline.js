@@ -5,11 +5,13 @@ const FOLD_OVER = 12;
 const KEPT_AT_START = 3;
 const KEPT_AT_END = 2;
 const KEPT_NOTABLE = 12;
+const RARE_UP_TO = 3;
+const KEPT_RARE = 50;
 const ALL_OPEN_UP_TO = 400;
 const URGENT = new Set(["interrupted", "failed", "waiting", "running"]);
 
 /** A note, or usage that a step recorded: it has a moment, but no length. */
-export const isInstant = (row) => row.type === "note" || (row.call && row.stop === row.start);
+export const isInstant = (row) => row.type === "note" || row.type === "usage";
 
 /** What is worked out once for each version of a run. */
 export function survey({ rows, holes }) {
@@ -23,7 +25,9 @@ export function survey({ rows, holes }) {
   const byState = {};
   rows.forEach((row, at) => {
     indexOf.set(row.key, at);
-    if (row.parent >= 0) depth[at] = depth[row.parent] + 1;
+    // A span whose parent is missing still stands within its attempt.
+    const orphan = row.attempt > 0 && row.type !== "attempt";
+    depth[at] = row.parent >= 0 ? depth[row.parent] + 1 : Number(orphan);
     const parent = rows[row.parent];
     if (parent && !isInstant(row) && (!URGENT.has(parent.state) || row.state === parent.state)) {
       wraps[row.parent] = 1;
@@ -57,8 +61,7 @@ export function lineage(rows, index) {
 
 /** Paths and passes start closed, which draws each as one lane, unless there is trouble inside. */
 function opensByItself(tree, at) {
-  const below = tree.rows[at + 1];
-  if (tree.rows[at].end === at + 2 && below.call && isInstant(below)) return false;
+  if (tree.rows[at].end === at + 2 && tree.rows[at + 1].type === "usage") return false;
   if (tree.weight[at] === 2 || tree.depth[at] < 2) return true;
   if (tree.rows[at].type === "scope") return false;
   return tree.rows.length <= ALL_OPEN_UP_TO || tree.weight[at] > 0 || tree.depth[at] < 3;
@@ -93,7 +96,7 @@ export function outline(tree, choices) {
   return lines;
 }
 
-/** A long list keeps its ends and what needs attention. Each stretch between becomes an array. */
+/** A long list keeps its ends, rare names and trouble. Each stretch between becomes an array. */
 function fold(tree, siblings, choices) {
   if (choices.all || siblings.length <= FOLD_OVER) return siblings;
   const pressing = [2, 1].flatMap((weight) => {
@@ -102,7 +105,10 @@ function fold(tree, siblings, choices) {
     if (found.length <= KEPT_NOTABLE) return found;
     return weight === 2 ? [...found.slice(0, half), ...found.slice(-half)] : found.slice(0, 1);
   });
+  const alike = Map.groupBy(siblings, (at) => tree.rows[at].name);
+  const rare = [...alike.values()].filter((group) => group.length <= RARE_UP_TO).flat();
   const kept = new Set([
+    ...(rare.length <= KEPT_RARE ? rare : []),
     ...siblings.slice(0, KEPT_AT_START),
     ...siblings.slice(-KEPT_AT_END),
     ...pressing,
