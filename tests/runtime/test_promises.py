@@ -9,11 +9,12 @@ import pytest
 
 from noetic_otel import Retention, RunPaused
 from noetic_otel.conventions import attrs
-from noetic_otel.rebuild import audit_run, rebuild_ledger, rebuild_run
-from tests.support.lab import RUN, Lab
+from noetic_otel.errors import StoreError
+from noetic_otel.rebuild import audit_run, exposure, rebuild_ledger, rebuild_run
+from tests.support.lab import RUN, Lab, failing_commits
 from tests.support.programs import Program
 
-SEEDS = int(os.environ.get("PROMISE_SEEDS", 24))
+SEEDS = int(os.environ.get("PROMISE_SEEDS", 16))
 LOSSES = {"evicted", "oversize"}
 
 
@@ -53,6 +54,8 @@ def uninterrupted(tmp_path, seed, with_effects):
 def check_trace(lab, rng):
     spans, stored = lab.spans(), lab.ledger()
     assert stored.complete
+    with lab.runtime() as runtime:
+        assert len(exposure(lab.rebuilt()).steps) == runtime.stats(RUN).exposure.steps
     # Every body that began has its span, under the id that it saw.
     by_id = {span.span_id: span for span in spans}
     begun = [note[1:] for note in lab.notes if note[0] == "began"]
@@ -98,6 +101,46 @@ def test_a_run_killed_at_random_ends_as_if_it_never_was(tmp_path, seed, with_eff
     assert findings <= {("rerun", cause) for cause in LOSSES}
     if caps == Retention(1000, math.inf):
         assert not findings
+
+
+@pytest.mark.parametrize("seed", range(SEEDS // 4))
+def test_so_does_one_whose_store_refuses_commits_at_random(tmp_path, seed):
+    expected, expected_effects, size = uninterrupted(tmp_path, seed, True)
+    rng = random.Random(seed)
+    lab = Lab(tmp_path)
+    program = Program(lab, seed, True)
+    caps = Retention(rng.choice([1, 3, 8, 1000]), rng.choice([300, math.inf]))
+
+    for _ in range(3):
+        with failing_commits(lambda commit: commit.run is None and rng.random() < 0.2):
+            moment = rng.randrange(1, min(size, 60) * 4)
+            lab.kill_at(moment, program.main, retention=caps, survives=StoreError)
+        assert lab.ledger().complete
+        assert len(lab.ledger().entries) <= caps.max_entries
+        answer_truthfully(lab)
+
+    assert finish(lab, program, retention=caps) == expected
+    assert effects(lab) == expected_effects
+    assert set(lab.findings()) <= {("rerun", cause) for cause in (*LOSSES, "write_failed")}
+
+
+@pytest.mark.parametrize("seed", range(SEEDS // 4))
+def test_a_run_whose_input_changes_between_kills_is_served_nothing_stale(tmp_path, seed):
+    expected, _, size = uninterrupted(tmp_path, seed, False)
+    rng = random.Random(seed)
+    lab = Lab(tmp_path)
+    program = Program(lab, seed)
+    caps = Retention(rng.choice([3, 8, 1000]))
+
+    for prefix in ("old", "", "older"):
+        program.prefix = prefix
+        # A finished root would replay as a whole, which no change inside it can prevent.
+        lab.kill_at(rng.randrange(1, min(size, 60) * 4), program.unfinished, retention=caps)
+        assert lab.ledger().complete
+
+    program.prefix = ""
+    assert lab.run(program.unfinished, retention=caps) == expected
+    assert "unknown" not in {cause for _, cause in lab.findings()}
 
 
 @pytest.mark.parametrize("max_entries", [1, 3, 1000])

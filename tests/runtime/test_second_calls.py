@@ -355,3 +355,62 @@ def test_a_new_try_keeps_what_an_earlier_attempt_did_beyond_the_failure(lab, how
     lab.kill(main := tried_again(how, lambda _: job()), None)
     lab.run(main, None)
     assert lab.notes == ["ran"]
+
+
+def test_an_attempt_that_fails_early_makes_no_orphan_of_a_later_charge(lab, charge):
+    @step
+    async def order():
+        return await charge(1)
+
+    @step
+    async def main():
+        if current_run().attempt == 2:
+            raise ConnectionError
+        await order()
+        lab.die()
+        return await charge(2)
+
+    lab.kill(main)
+    with pytest.raises(ConnectionError):
+        lab.run(main)
+    assert lab.run(main) == 2
+    assert lab.findings() == []
+
+
+def test_a_step_that_ends_during_a_pause_does_not_hide_a_charge_that_it_left_out(lab, charge):
+    @step(needs_approval=True)
+    async def ask():
+        pass
+
+    @step
+    async def order():
+        if lab.doomed:
+            await charge(1)
+            lab.die()
+        await asyncio.sleep(0.05)
+
+    @step
+    async def main():
+        await (order() if lab.doomed else asyncio.gather(order(), ask()))
+
+    lab.kill(main)
+    lab.answer("approve", *lab.pause(main))
+    lab.run(main)
+    assert lab.findings() == [("orphaned_effect", "never_claimed")]
+
+
+@pytest.mark.parametrize("questions", ["aa", "ab"])
+def test_steps_that_only_their_closures_tell_apart_get_a_warning(lab, caplog, questions):
+    def asking(model):
+        @step
+        async def ask(question):
+            return model + question
+
+        return ask
+
+    @step
+    async def main():
+        await asyncio.gather(asking("small")(questions[0]), asking("large")(questions[1]))
+
+    lab.run(main)
+    assert ("Give each an id=" in caplog.text) == (questions == "aa")

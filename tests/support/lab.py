@@ -8,6 +8,7 @@ import os
 import signal
 import sqlite3
 import traceback
+import warnings
 
 import anyio
 import pytest
@@ -22,13 +23,41 @@ from noetic_otel.store.writer import SqlWriter
 
 RUN = "r"
 
+_doomed = False
+
+
+def is_killed(work):
+    """Do the work in a child process, where ``die`` is a SIGKILL, and say whether that came."""
+    global _doomed
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # Other tests leave idle threads.
+        child = os.fork()
+    if child == 0:
+        status = 1
+        try:
+            _doomed = True
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(120)
+            work()
+            status = 0
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(status)
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    assert code in (0, -signal.SIGKILL), "the child raised, or hung"
+    return code != 0
+
+
+def die(now=True):
+    if now and _doomed:
+        os.kill(os.getpid(), signal.SIGKILL)
+
 
 class Lab:
     def __init__(self, folder, backend="asyncio"):
         self.store = str(folder / "store.db")
         self.backend = backend
-        self.doomed = False
-        """True in the process that is going to be killed."""
         self._notes = folder / "notes"
         self._notes.touch()
 
@@ -51,40 +80,29 @@ class Lab:
         """Run in a child process, which must reach ``die``."""
         assert self.kill_at(None, step, *args, **options), "the run ended before it was killed"
 
-    def kill_at(self, moment, step, *args, **options):
+    def kill_at(self, moment, step, *args, survives=RunPaused, **options):
         """Moment 2n is just before commit n, and 2n + 1 just after. Say whether it came."""
-        child = os.fork()
-        if child == 0:
-            self._be_doomed(moment, step, args, options)
-        status = os.waitpid(child, 0)[1]
-        assert os.WIFSIGNALED(status) or os.WEXITSTATUS(status) == 0, "the child raised"
-        return os.WIFSIGNALED(status) and os.WTERMSIG(status) == signal.SIGKILL
 
-    def _be_doomed(self, moment, step, args, options):
-        status = 1
-        try:
-            self.doomed = True
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(120)
+        def doomed():
             commit, moments = SqlWriter.commit, itertools.count()
 
             def counted(writer, pending):
-                self.die(next(moments) == moment)
+                die(next(moments) == moment)
                 commit(writer, pending)
-                self.die(next(moments) == moment)
+                die(next(moments) == moment)
 
             SqlWriter.commit = counted
-            with contextlib.suppress(RunPaused):
+            with contextlib.suppress(RunPaused, survives):
                 self.run(step, *args, **options)
-            status = 0
-        except BaseException:
-            traceback.print_exc()
-        finally:
-            os._exit(status)
 
-    def die(self, now=True):
-        if now and self.doomed:
-            os.kill(os.getpid(), signal.SIGKILL)
+        return is_killed(doomed)
+
+    @property
+    def doomed(self):
+        """True in the process that is going to be killed."""
+        return _doomed
+
+    die = staticmethod(die)
 
     def note(self, value):
         """Remember something across processes."""

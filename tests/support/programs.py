@@ -56,6 +56,8 @@ class Program:
         rng = random.Random(seed)
         self.shape = ["sequence", *(grow(rng, 2, effects) for _ in range(2))]
         self.outbox = channel("outbox")
+        self.prefix = ""
+        """Begins every label, though it is no argument of the root's."""
         self._define()
         self.body = self._build(self.shape, "n")
 
@@ -74,9 +76,15 @@ class Program:
 
         @step
         async def main():
-            value = await self.body("")
+            value = await self.body(self.prefix)
             sent = sorted(iter(self.outbox.try_recv, None))
             return value, dict(current_run().state), sent, current_run().usage.output_tokens
+
+        @step
+        async def unfinished():
+            result = await main.__wrapped__()
+            lab.die()
+            return result
 
         def pay(amount, label):
             lab.note(["effect", label])
@@ -124,7 +132,7 @@ class Program:
             await self.dawdle(label)
             return label.upper()
 
-        self.main, self.item = main, item
+        self.main, self.unfinished, self.item = main, unfinished, item
         self.steps = locals()
 
     async def _leaf(self, kind, label):

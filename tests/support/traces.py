@@ -1,15 +1,13 @@
 """Traces to read: spans as other frameworks write them, and real attempts, killed or not."""
 
-import os
-import signal
-import traceback
-import warnings
 from contextlib import closing
 
 from noetic_otel import Retention, Runtime, current_run
 from noetic_otel.conventions.span import Span
 from noetic_otel.runtime.recovery import open_recovered
 from noetic_otel.sources import write_spans
+from tests.support.lab import die as die
+from tests.support.lab import is_killed
 
 TRACE = "ab" * 16
 START = 1_800_000_000 * 10**9
@@ -38,18 +36,8 @@ def write_trace(path, spans):
     return path
 
 
-_doomed = False
-
-
-def die():
-    """SIGKILL, if this is a process that ``attempt(..., kill=True)`` started."""
-    if _doomed:
-        os.kill(os.getpid(), signal.SIGKILL)
-
-
 def attempt(store, main, *args, run_id="job", kill=False, **options):
     """One attempt. With ``kill`` it runs in a child process, which must call ``die``."""
-    global _doomed
     caps = {cap: options.pop(cap) for cap in ("max_entries", "max_entry_bytes") if cap in options}
     session_id = options.pop("session_id", None)
 
@@ -59,18 +47,7 @@ def attempt(store, main, *args, run_id="job", kill=False, **options):
 
     if not kill:
         return run()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # Other tests leave idle threads.
-        child = os.fork()
-    if not child:
-        _doomed = True
-        try:
-            run()
-        except BaseException:
-            traceback.print_exc()
-        finally:
-            os._exit(1)
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
+    assert is_killed(run), "the run ended before it was killed"
     return None
 
 

@@ -192,10 +192,12 @@ class Tree:
     def claim_below(self, node: Node) -> None:
         """A replay stands for every side effect that its subtree had made or claimed."""
         node.served = True
-        if self.effects:
-            for below in node.subtree():
-                if below.start is not None and not below.start.orphaned:
-                    self.effects.pop(below.path, None)
+        stack = list(node.children.values()) if self.effects else []
+        while stack:
+            below = stack.pop()
+            if not (below.start and below.start.orphaned):
+                self.effects.pop(below.path, None)
+                stack.extend(below.children.values())
 
     def scope(self, owner: Node, index: int) -> Node:
         path = identity.scope_path(owner.path, index)
@@ -212,16 +214,30 @@ class Tree:
         """
         left: list[Node] = []
         stack = [child for child in node.children.values() if not child.claimed]
+        if self.effects:
+            self._disown(list(stack))
         while stack:
             child = stack.pop()
-            for orphan in child.subtree() if child.keyed else (child,):
-                if orphan.path in self.effects and orphan.start and not orphan.start.orphaned:
-                    orphan.start.orphaned = True
-                    self.changed.append(orphan.start)
             if not child.keyed:
                 left.append(child)
                 stack.extend(child.children.values())
         return left
+
+    def _disown(self, unclaimed: list[Node]) -> None:
+        """Mark the outermost steps whose side effects nothing claimed.
+
+        No ancestor's replay then stands for those effects, but that of the step itself still does.
+        """
+        while unclaimed:
+            node = unclaimed.pop()
+            left = [below.path in self.effects for below in node.subtree() if below.has_effect]
+            if not any(left):
+                continue
+            if node.start is None or not (all(left) or node.path in self.effects):
+                unclaimed.extend(node.children.values())
+            elif not node.start.orphaned:
+                node.start.orphaned = True
+                self.changed.append(node.start)
 
     def release(self, node: Node, only: int | None = None) -> None:
         """Begin a new try: what the last one ran will run afresh, and its receipts serve again.

@@ -95,7 +95,10 @@ class Attempt:
         """Side effects that have had their grace period, and are not waited for again."""
         self.on_end: list[Callable[[], None]] = []
         """Called once the attempt is closed. None may block or raise."""
+        self.followed_logs: set[str] = set()
+        """Logs that others append to and a resume reads, which ``capture_values`` must carry."""
         self.steps = 0
+        self.warned_of_twins = False
         self._warned_of_state = False
         self._drain_warning_at: float | None = None
         self._workers: tuple[float, list[Frame]] = (0.0, [])

@@ -274,7 +274,7 @@ def _leave(frame: Frame, *, completed: bool) -> float:
         parent.child_seconds += seconds
         node.start.own_seconds = max(0.0, seconds - frame.child_seconds)
         node.start.own_usage = frame.own_usage
-    if node.children and attempt.stopped is None:
+    if node.children and (completed or attempt.stopped is None):
         diverged = attempt.ledger.leave(node, completed=completed)
         note_drops(frame.span, "diverged", diverged, attempt.journal)
     return seconds

@@ -74,6 +74,8 @@ class Frame:
     """An error that failed this scope, though its combinator goes on."""
     taken: list[Letter] | None = None
     """If set, collects what it takes from queues that are filled outside it."""
+    closures: dict[str, tuple[object, str]] | None = None
+    """By id, the step and digest of the latest concurrent call of a function's inner function."""
     on_leave: Callable[[], None] | None = None
     """Runs as a scope ends, with the commit lock held."""
 

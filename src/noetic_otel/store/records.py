@@ -131,7 +131,7 @@ class Start(Struct, array_like=True, gc=False):
     own_usage: Usage | None = None
     receipt: Entry | None = None
     orphaned: bool = False
-    """An ancestor completed without claiming it, so replaying that ancestor does not either."""
+    """Its parent ended without claiming it, so no ancestor's replay claims its side effects."""
     accounted: bool = False
     """No resume owes it a call: its tick is settled, or a person said another stands for it."""
     queue_fed: bool = False
