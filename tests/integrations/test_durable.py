@@ -177,13 +177,15 @@ def test_a_parsed_reply_replays_in_another_process(lab, server):
     assert (lab.run(main), len(server.requests)) == ("Oslo", 1)
 
 
-def test_the_responses_api_is_metered_and_replayed(lab):
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_responses_api_replays_and_a_long_stream_fits_an_entry(lab, stream):
     import httpx2
     import openai
 
     from noetic_otel.integrations.openai import durable
 
-    said = {"type": "output_text", "text": "Oslo", "annotations": []}
+    words = [f"word{number} " for number in range(3000)]
+    said = {"type": "output_text", "text": "".join(words), "annotations": []}
     response = {
         "id": "resp_1",
         "object": "response",
@@ -192,17 +194,21 @@ def test_the_responses_api_is_metered_and_replayed(lab):
         "output": [{"type": "message", "id": "1", "role": "assistant", "content": [said]}],
         "usage": {"input_tokens": 7, "output_tokens": 2},
     }
-    replies = [httpx2.Response(200, json=response)]
+    events = [{"type": "response.output_text.delta", "delta": word} for word in words]
+    events.append({"type": "response.completed", "response": response})
+    body = "".join(f"data: {json.dumps(event)}\n\n" for event in events)
+    replies = [httpx2.Response(200, text=body) if stream else httpx2.Response(200, json=response)]
     http = httpx2.Client(transport=httpx2.MockTransport(lambda request: replies.pop()))
     client = openai.OpenAI(base_url="http://127.0.0.1/v1", api_key="unused", http_client=http)
 
     @step(durable=False)
     def main() -> str:
-        return durable(client.responses.create)(model="m", input="Where?").output_text
+        reply = durable(client.responses.create)(model="m", input="Where?", stream=stream)
+        return "".join(getattr(e, "delta", "") for e in reply) if stream else reply.output_text
 
-    assert [lab.run(main, capture_content=True) for _ in range(2)] == ["Oslo"] * 2
+    assert [lab.run(main, capture_content=True) for _ in range(2)] == [said["text"]] * 2
     assert lab.values("gen_ai.usage.input_tokens") == [7]
-    assert "Oslo" in lab.values("gen_ai.output.messages")[0]
+    assert "word1" in lab.values("gen_ai.output.messages")[0]
 
 
 def test_a_timestamp_in_a_tools_result_counts_for_pydantic_ai(lab, server):

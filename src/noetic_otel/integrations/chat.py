@@ -30,6 +30,9 @@ T = TypeVar("T")
 Messages = Sequence[dict[str, Any]]
 """In the shape that the GenAI conventions give them."""
 
+NOT_THE_QUESTION = ("timeout", "extra_headers")
+"""Options of a request that do not decide its reply."""
+
 _STEP = Definition(genai.CHAT, genai.CHAT)
 
 

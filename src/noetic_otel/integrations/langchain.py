@@ -17,15 +17,20 @@ from langchain_core.messages import (
 
 from noetic_otel.errors import UsageError
 from noetic_otel.integrations import wire
-from noetic_otel.integrations.chat import Chat, Report, TheirModel, stop, token_usage
+from noetic_otel.integrations.chat import (
+    NOT_THE_QUESTION,
+    Chat,
+    Report,
+    TheirModel,
+    stop,
+    token_usage,
+)
 from noetic_otel.models.prices import Price
 from noetic_otel.runtime.frame import CURRENT
 
 __all__ = ["durable"]
 
 M = TypeVar("M", bound=BaseChatModel)
-
-_NOT_THE_QUESTION = ("timeout", "extra_headers")
 
 
 def durable(model: M, *, prices: Mapping[str, Price] | None = None) -> M:
@@ -90,7 +95,7 @@ def _as_chunk(message: AIMessage) -> AIMessageChunk:
 def _chat(model: Any, input: Any, options: dict[str, Any], prices: Mapping[str, Price]) -> Chat:
     messages: list[BaseMessage] = model._convert_input(input).to_messages()
     settings = {**model._identifying_params, **options}
-    request = {key: settings[key] for key in sorted(settings) if key not in _NOT_THE_QUESTION}
+    request = {key: settings[key] for key in sorted(settings) if key not in NOT_THE_QUESTION}
     # LangGraph gives a message that has no id a random one.
     request["messages"] = [message.model_dump(exclude={"id"}) for message in messages]
     known = model._get_ls_params(**options)

@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 import functools
+import json
+import zlib
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 from noetic_otel.errors import UsageError, missing_extra
 from noetic_otel.integrations import wire
-from noetic_otel.integrations.chat import Chat, Report, TheirModel, stop, token_usage
+from noetic_otel.integrations.chat import (
+    NOT_THE_QUESTION,
+    Chat,
+    Report,
+    TheirModel,
+    stop,
+    token_usage,
+)
 from noetic_otel.models.hosted import count
 from noetic_otel.models.prices import Price
 from noetic_otel.runtime.frame import CURRENT
@@ -23,8 +32,8 @@ except ImportError as error:
 __all__ = ["durable"]
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-_NOT_THE_QUESTION = ("timeout", "extra_headers")
+_Packed = tuple[list[Any], bytes]
+"""A stream's classes of chunk, and the chunks as compressed JSON."""
 
 
 def durable(method: F, *, prices: Mapping[str, Price] | None = None) -> F:
@@ -50,7 +59,7 @@ def durable(method: F, *, prices: Mapping[str, Price] | None = None) -> F:
         request = {
             key: value
             for key, value in sorted(options.items())
-            if key not in _NOT_THE_QUESTION and not isinstance(value, openai.Omit | openai.NotGiven)
+            if key not in NOT_THE_QUESTION and not isinstance(value, openai.Omit | openai.NotGiven)
         }
         model = TheirModel(request.pop("model", None), "openai", url, prices)
         return Chat(model, request | {"method": name}, _report, lambda: _messages(request))
@@ -61,9 +70,9 @@ def durable(method: F, *, prices: Mapping[str, Price] | None = None) -> F:
         return chat(options).ask_sync(lambda: method(**options))
 
     async def call_async(**options: Any) -> Any:
-        async def read() -> list[Any]:
+        async def read() -> _Packed:
             async with await method(**options) as stream:
-                return [chunk async for chunk in stream]
+                return _pack([chunk async for chunk in stream])
 
         if options.get("stream") and CURRENT.get() is not None:
             return _Chunks(await chat(options).ask(read))
@@ -73,16 +82,28 @@ def durable(method: F, *, prices: Mapping[str, Price] | None = None) -> F:
     return cast(F, functools.wraps(method)(call_async if is_async else call))
 
 
-def _read(stream: Any) -> list[Any]:
+def _read(stream: Any) -> _Packed:
     with stream:
-        return list(stream)
+        return _pack(list(stream))
+
+
+def _pack(chunks: list[Any]) -> _Packed:
+    """Each chunk repeats most of the last. As they are, a few hundred would overfill an entry."""
+    kinds = list(dict.fromkeys(map(type, chunks)))
+    rows = [(kinds.index(type(c)), c.to_dict(mode="json", warnings=False)) for c in chunks]
+    return kinds, zlib.compress(json.dumps(rows).encode())
+
+
+def _unpack(packed: _Packed) -> list[Any]:
+    kinds, rows = packed
+    return [kinds[kind].construct(**fields) for kind, fields in json.loads(zlib.decompress(rows))]
 
 
 class _Chunks:
     """A finished stream, which takes ``for`` and ``with`` as either of the SDK's does."""
 
-    def __init__(self, chunks: list[Any]) -> None:
-        self._chunks = iter(chunks)
+    def __init__(self, packed: _Packed) -> None:
+        self._chunks = iter(_unpack(packed))
 
     def __iter__(self) -> Iterator[Any]:
         return self._chunks
@@ -110,10 +131,11 @@ def _messages(request: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _report(reply: Any) -> Report:
-    if isinstance(reply, list):
+    if isinstance(reply, tuple):
+        chunks = _unpack(reply)
         # The Responses API ends its stream with the whole response.
-        whole = getattr(reply[-1], "response", None)
-        return _report_of_response(whole) if whole else _report_of_chunks(reply)
+        whole = getattr(chunks[-1], "response", None)
+        return _report_of_response(whole) if whole else _report_of_chunks(chunks)
     if not hasattr(reply, "choices"):
         return _report_of_response(reply)
     choice = reply.choices[0] if reply.choices else None

@@ -20,7 +20,14 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
 from noetic_otel.integrations import wire
-from noetic_otel.integrations.chat import Chat, Report, TheirModel, stop, token_usage
+from noetic_otel.integrations.chat import (
+    NOT_THE_QUESTION,
+    Chat,
+    Report,
+    TheirModel,
+    stop,
+    token_usage,
+)
 from noetic_otel.models.prices import Price
 from noetic_otel.runtime.frame import CURRENT
 
@@ -34,7 +41,6 @@ _BOOKKEEPING = frozenset(
     failed_attempts
     """.split()  # noqa: SIM905
 )
-_NOT_THE_QUESTION = ("timeout", "extra_headers")
 
 
 def durable(model: Model | str, *, prices: Mapping[str, Price] | None = None) -> Model:
@@ -98,7 +104,7 @@ class _DurableModel(WrapperModel):
         chosen = {**(self.wrapped.settings or {}), **(settings or {})}
         request = {
             "messages": [_as_asked(message) for message in _dump(messages)],
-            "settings": _json({k: v for k, v in chosen.items() if k not in _NOT_THE_QUESTION}),
+            "settings": _json({k: v for k, v in chosen.items() if k not in NOT_THE_QUESTION}),
             "parameters": _offered(parameters),
         }
         model = TheirModel(self.model_name, self.system, self.base_url, self._prices)
