@@ -6,6 +6,7 @@ import textwrap
 from contextlib import nullcontext
 
 import anyio
+import psutil
 import pytest
 
 from noetic_otel import (
@@ -123,9 +124,10 @@ def test_what_cannot_cross_is_refused_with_the_reason(runtime):
 
 
 def test_a_timeout_kills_a_child_that_never_yields(runtime, tmp_path):
+    before = set(psutil.Process().children())
     with pytest.raises(RunFailure, match="step_timeout"):
         runtime.run_sync(spawn("s", jobs.spin, timeout=0.2, subprocess=True), str(tmp_path / "f"))
-    assert all(map(is_gone, jobs.noted(tmp_path / "f")))
+    assert set(psutil.Process().children()) <= before
 
 
 def cancelled_once_begun(runtime, child, file):

@@ -9,8 +9,9 @@ import uuid
 from msgspec import Struct
 from msgspec.structs import replace
 
-from noetic_otel.conventions import attrs, digests, names
+from noetic_otel.conventions import attrs, context, digests, names
 from noetic_otel.conventions.span import Attributes, Link
+from noetic_otel.errors import UsageError
 from noetic_otel.ledger.exposure import stats_of
 from noetic_otel.ledger.identity import Digester
 from noetic_otel.rebuild.grouping import only_run, unknown_run
@@ -95,6 +96,12 @@ def _fork(source: Store, target: Store, old_id: str | None, at: str, new_id: str
         messages = source.messages(old_id)
     finally:
         writer.release()
+    if any(context.SESSION_TURN in node.span.attributes for node in trace.nodes if node.kind):
+        raise UsageError(
+            "FORK_OF_SESSION_TURN",
+            f"Run {old_id!r} is a turn of a session, whose conversation cannot have two futures.",
+            "Export the conversation, and seed another thread with it.",
+        )
     point = ForkPoint(trace, rows.starts, at)
     stem = old_id.encode()[:100].decode(errors="ignore")
     new_id = new_id or f"{stem}-fork-{uuid.uuid4().hex[:6]}"

@@ -92,7 +92,7 @@ class CapturingWriter:
         change = Change(FORMAT, place, count, self._with_unseen(commit), messages)
         try:
             label = {chunks.VALUES_COMMIT: self._number}
-            write_chunks(attempt.span, chunks.VALUES, pack_text(change)[1], label)
+            write_chunks(attempt.span, chunks.VALUES, bytes(pack_text(change)[1]), label)
             if attrs.ATTEMPT_SPANS in (attributes := attempt.span.record.attributes):
                 attributes[attrs.ATTEMPT_SPANS] = journal.span_count
             attempt.writer.commit(commit)
@@ -110,9 +110,8 @@ class CapturingWriter:
     def _with_unseen(self, commit: Commit) -> _Rows:
         """A session's log and a layer's state outlive the run, but its resume reads them."""
         unseen = self._unseen
-        logs = self._logs_used | {
-            line.log for line in commit.lines if line.seq > self._logs.get(line.log, 0)
-        }
+        begun = {line.log for line in commit.lines if line.seq > self._logs.get(line.log, 0)}
+        logs = begun | self._logs_used | self._attempt.followed_logs
         earlier = [
             line
             for log in sorted(logs)
