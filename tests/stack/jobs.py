@@ -21,8 +21,10 @@ from noetic_otel import (
     step,
     until,
 )
-from noetic_otel.agent import Agent, tool
+from noetic_otel.agent import Agent, call_model, layers, tool
+from noetic_otel.agent.context import current_layer, with_context
 from noetic_otel.models import Price, Reply, ScriptedModel
+from noetic_otel.models.events import TokenUsage
 from noetic_otel.store import open_store
 
 inbox = channel("inbox", mode="queue", capacity=1, external=True)
@@ -175,6 +177,20 @@ async def support() -> None:
     script = [*(Reply(calls=[call]) for call in calls), "Refunded."]
     model = ScriptedModel(script, price=Price(input=1000, output=2000))
     await Agent("clerk", model, tools=[look_up, refund])("Refund order 7.")
+
+
+@step
+async def layered() -> None:
+    reply = Reply("Noted.", usage=TokenUsage(1000, 50, cache_read=750))
+    ask = call_model("ask", ScriptedModel(lambda _: reply, name="large"))
+
+    @step
+    async def take_notes(_) -> None:
+        await ask("Begin.")
+        await current_layer("scratchpad").update({"draft": "word " * 400})
+        await ask("Go on.")
+
+    await with_context("notes", take_notes, [layers.scratchpad()])()
 
 
 @step

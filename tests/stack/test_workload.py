@@ -36,7 +36,7 @@ def store(stack, tmp_path_factory):
     path = tmp_path_factory.mktemp("workload") / "store.db"
     workload.run_jobs(stack, path)
     workload.send_foreign_calls(stack)
-    workload.send_reanchors(stack)
+    workload.send_reanchors(stack, path.with_name("layered.db"))
     workload.send_worker_gauges(stack, path.parent)
     eventually(lambda: len(shown(stack, "models", "Re-anchors by reason")), 2)
     eventually(lambda: shown(stack, "runs", "Queued now"), {(): 10})
@@ -214,7 +214,8 @@ def test_the_other_panels_show_what_the_workload_did(stack, store):
         LOST_WORK.split("|")
     )
     assert shown(stack, "models", "Model errors") == {("RateLimitError", "large"): 1}
-    assert shown(stack, "models", "Tool calls") == {("look_up",): 3, ("refund",): 1, ("search",): 2}
+    calls = {("look_up",): 3, ("refund",): 1, ("search",): 2, ("scratchpad/update",): 1}
+    assert shown(stack, "models", "Tool calls") == calls
     assert shown(stack, "models", "Tool errors") == {
         ("KeyError", "look_up"): 1,
         ("interrupted", "look_up"): 1,

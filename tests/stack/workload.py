@@ -9,7 +9,7 @@ import time
 from contextlib import closing
 
 from noetic_otel import Runtime
-from noetic_otel.conventions import attrs, context
+from noetic_otel.conventions import attrs
 from noetic_otel.store import open_store
 from noetic_otel.store.records import Commit, Request
 from scripts.stack import ROOT
@@ -83,15 +83,14 @@ def send_foreign_calls(stack):
     send(stack, make_spans("another-framework", *calls))
 
 
-def send_reanchors(stack):
-    """With the attributes that context layers set."""
-
-    def view(reason, **more):
-        epoch = {context.REANCHOR_REASON: reason, context.ANCHOR_TOKENS: 800}
-        return chat("large", 1000, 50, {attrs.CACHE_READ_TOKENS: 750} | epoch | more)
-
-    calls = [view("cold-start"), view("delta-pressure", **{context.REANCHOR_LAYER: "scratchpad"})]
-    send(stack, make_spans("layered", *calls))
+def send_reanchors(stack, store):
+    """A scratchpad that grows by more than its anchor can bear."""
+    subprocess.run(
+        [sys.executable, "-m", "tests.stack.jobs", "layered"],
+        cwd=ROOT,
+        env=environment(stack, store, OTEL_SERVICE_NAME="layered"),
+        check=True,
+    )
 
 
 def send_worker_gauges(stack, folder):
