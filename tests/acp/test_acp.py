@@ -1,7 +1,6 @@
 import json
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
@@ -128,16 +127,14 @@ def test_a_finished_turn_replays_after_a_kill_and_stays_in_the_conversation(lab)
 def test_the_order_of_permission(each):
     def handler(request):
         assert (request.title, request.input) == ("SECRET", {"a": 1})
-        if request.kind == "think":
-            time.sleep(3)
         return {"fetch": "allow", "search": Deny("No."), "move": "allow"}.get(request.kind)
 
     def guard(_, name, input):
         return Deny("Vetoed.") if name == "move" else None
 
-    rules = {"deny": ["delete"], "allow": ["delete", "read"], "permission_timeout": 1}
+    rules = {"deny": ["delete"], "allow": ["delete", "read"]}
     coder = acp_agent("code", in_process(on_permission=handler, **rules))
-    kinds = ["delete", "read", "move", "fetch", "search", "think", "edit"]
+    kinds = ["delete", "read", "move", "fetch", "search", "edit"]
     prompt = script(*(["ask", kind] for kind in kinds), ["ask", "read", ["allow_always"]])
     said = each.run(with_context("c", coder, [Layer("guard", before_tool_call=guard)]), prompt)
     assert said.count("allow_once") == 2 and said.endswith("cancelled;")
@@ -147,10 +144,19 @@ def test_the_order_of_permission(each):
         ("denied", "layer:guard"),
         ("approved", "on_permission"),
         ("denied", "on_permission"),
-        ("denied", "expiry"),
         ("denied", "default"),
         ("denied", "no_single_grant"),
     ]
+
+
+def test_a_handler_that_is_silent_denies(each):
+    release = threading.Event()
+    agent = in_process(on_permission=lambda _: release.wait(60), permission_timeout=0.05)
+    try:
+        assert each.run(acp_agent("code", agent), script(["ask", "edit"])) == "reject_once;"
+    finally:
+        release.set()
+    assert decisions(each) == [("denied", "expiry")]
 
 
 def live_events(lab, coder, prompt):
