@@ -133,6 +133,9 @@ class _Builder:
             **tools,
             **params,
         )
+        # That is an unkeyed hash of the instructions, from which short ones could be guessed.
+        if signature := definition_of(step).signature:
+            signature.source = ""
         return _under(
             step, node.fields["instructions"], node.fields.get("tools"), params, model.name
         )
