@@ -8,7 +8,7 @@ from pathlib import Path
 
 import anyio
 
-from noetic_otel import Runtime, current_run, spawn, step
+from noetic_otel import Retention, Runtime, current_run, spawn, step
 from noetic_otel.agent import Agent, ToolContext, ToolState, layers, tool
 from noetic_otel.agent.context import Guide, Layer, current_layer, with_context
 from noetic_otel.agent.sessions import Session
@@ -104,8 +104,9 @@ def session(runtime):
 
 def play(name, folder):
     store = open_store(Path(folder) / "store.db")
-    with Runtime(store) as runtime:
-        result = globals()[name](runtime)
+    retention = Retention(max_entries=1 if name == "evicting" else 1000)
+    with Runtime(store, retention=retention) as runtime:
+        result = (session if name == "session" else layered)(runtime)
     state = json.loads(store.get_value('layer:["thread","t","diary"]'))
     store.close()
     return result, state

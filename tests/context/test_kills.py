@@ -13,15 +13,15 @@ EXPECTED = {
 }
 
 
-@pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.parametrize("name", [*EXPECTED, "evicting"])
 def test_a_kill_after_any_commit_changes_neither_the_result_nor_the_stored_state(tmp_path, name):
     with Processes(tmp_path) as processes:
         killer = processes.python("-m", "tests.context.killed", name, tmp_path)
         assert killer.wait() == 0, killer.said()
     *killed, _ = sorted((p for p in tmp_path.iterdir() if p.is_dir()), key=lambda p: int(p.name))
     result, state = unbroken = play(name, tmp_path)
-    if name == "layered":
-        assert state == [*EXPECTED[name], "store", "step", "on_return", "on_complete"]
+    if name != "session":
+        assert state == [*EXPECTED["layered"], "store", "step", "on_return", "on_complete"]
         assert "8 entries" in result and "2 ticks" in result
     else:
         assert result[:-1] == EXPECTED[name]
@@ -31,4 +31,5 @@ def test_a_kill_after_any_commit_changes_neither_the_result_nor_the_stored_state
         with closing(open_store(folder / "store.db")) as store:
             for run in store.list_runs():
                 rebuilt = whole_run(store, run.run_id)
-                assert (rebuilt.session_id, audit_run(rebuilt).verdict) == ("t", "clean")
+                assert rebuilt.session_id == "t"
+                assert name == "evicting" or audit_run(rebuilt).verdict == "clean"

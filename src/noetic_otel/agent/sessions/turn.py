@@ -42,7 +42,8 @@ class TurnStep(Extension):
         turn: OpenTurn,
         feed: EventFeed,
     ) -> None:
-        self.__noetic_step__ = Definition(agent.name, conventions.WITH_CONTEXT)
+        # Not the agent's own name, or a worker that has the agent would claim a killed turn.
+        self.__noetic_step__ = Definition(f"{agent.name[:30]}.turn", conventions.WITH_CONTEXT)
         self.abort = Abort()
         self.hooks = [Hooks(on_event=self._tell_of_items)]
         self.turn = turn
