@@ -144,6 +144,27 @@ def test_one_refused_span_does_not_block_the_rest(store, receiver, caplog):
     assert (store.counts().unsent, store.counts().refused) == (0, 1)
 
 
+@pytest.mark.parametrize("bad", [{0}, {37, 38}, {99}], ids=str)
+def test_nor_does_one_that_always_draws_a_500(store, receiver, caplog, monkeypatch, bad):
+    monkeypatch.setattr(shipper, "pause_after", lambda *_: 0)
+    spans = add_run(store, "a", 100)
+    receiver.refuse, receiver.refusal = lambda span: span.attributes["n"] in bad, 500
+    Export(store).close()
+    assert set(ids(receiver.spans)) == {s.span_id for s in spans if s.attributes["n"] not in bad}
+    assert "for good" in caplog.text
+    assert (store.counts().unsent, store.counts().refused) == (0, len(bad))
+
+
+@pytest.mark.parametrize("answers", [[500] * 60, [500, 500, 500, 500, 500, 200] * 12])
+def test_a_server_that_fails_of_itself_costs_no_span(store, receiver, monkeypatch, answers):
+    monkeypatch.setattr(shipper, "pause_after", lambda *_: 0)
+    receiver.script(*answers)
+    spans = add_run(store, "a", 8)
+    Export(store).close()
+    assert set(ids(receiver.spans)) == set(ids(spans))
+    assert store.counts().refused == 0
+
+
 def test_a_fault_in_the_middle_of_a_split_repeats_nothing(store, receiver):
     receiver.script(413, 200, 503)
     spans = add_run(store, "a", 5) + add_run(store, "b", 15)

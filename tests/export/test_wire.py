@@ -160,6 +160,25 @@ def test_a_web_page_or_a_redirect_is_no_delivery(status, words):
             send_spans([make_span()], f"http://127.0.0.1:{server.server_port}")
 
 
+@pytest.mark.parametrize(
+    ("reply", "refused"),
+    [(b'{"partialSuccess": {"rejectedSpans": "1"}}', 1), (b'{"partialSuccess": {}}', 0), (b"", 0)],
+)
+def test_a_loss_that_is_told_in_json_is_counted(reply, refused):
+    class Json(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["content-length"]))
+            self.send_response(200)
+            self.send_header("content-type", "application/json")
+            self.end_headers()
+            self.wfile.write(reply)
+
+    with HTTPServer(("127.0.0.1", 0), Json) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        sent = send_spans([make_span()], f"http://127.0.0.1:{server.server_port}")
+    assert (sent.done, sent.refused) == (1, refused)
+
+
 def test_the_wrong_protocol_is_named(receiver, monkeypatch):
     right = receiver.env["OTEL_EXPORTER_OTLP_PROTOCOL"]
     monkeypatch.setenv(

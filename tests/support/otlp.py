@@ -67,6 +67,7 @@ class Receiver:
         self.protocol = protocol
         self.max_bytes = max_bytes
         self.refuse = refuse
+        self.refusal = 400
         self.port = 0
         self.spans = []
         """What was accepted, in order of arrival, duplicates included."""
@@ -138,7 +139,7 @@ class Receiver:
             if answer is None and self.max_bytes is not None and len(body) > self.max_bytes:
                 answer = Answer(413)
             if answer is None and self.refuse is not None and any(map(self.refuse, spans)):
-                answer = Answer(400)
+                answer = Answer(self.refusal)
             answer = answer or Answer()
             self.bodies.append(body)
             self.headers.append(headers)

@@ -24,6 +24,8 @@ MAX_BATCH_BYTES = 1 << 20
 """A quarter of what a default gRPC server takes."""
 _LONGEST_WAIT = 10.0
 _LONGEST_RETRY_AFTER = 300.0
+_STUMBLES_BEFORE_SEARCH = 3
+_TRIALS = 5
 _jitter = random.SystemRandom()
 
 
@@ -44,6 +46,9 @@ class Courier:
         self.max_bytes = MAX_BATCH_BYTES
         """It shrinks when the endpoint finds a batch too large."""
         self._transport = connect(endpoint)
+        self._stumbles = 0
+        """How many deliveries in a row have ended in the server's own error."""
+        self._last_accepted: list[Span] = []
 
     def deliver(self, spans: Sequence[Span]) -> Delivery:
         """Try once, in order, and stop at the first failure that is not the spans' own fault."""
@@ -59,6 +64,11 @@ class Courier:
                 endpoint_sound = probe.verdict == "accepted"
                 if not endpoint_sound:
                     reply = probe if probe.verdict == "busy" else Reply("misdirected", reply.detail)
+            if reply.stumbled and self._stumbles >= _STUMBLES_BEFORE_SEARCH:
+                if len(part) > 1:
+                    reply = Reply("bad_data")
+                else:
+                    reply = self._try_span(part[0], reply, spans[delivery.done + 1 :])
             if reply.verdict not in ("accepted", "too_large", "bad_data"):
                 delivery.failure = reply
             elif reply.verdict != "accepted" and len(part) > 1:
@@ -72,10 +82,33 @@ class Courier:
                 elif reply.rejected:
                     delivery.refused += min(reply.rejected, len(part))
                     delivery.reason = reply.detail or "no reason given"
+        stumbled = delivery.failure is not None and delivery.failure.stumbled
+        self._stumbles = self._stumbles + 1 if stumbled else 0
         return delivery
 
     def close(self) -> None:
         self._transport.close()
+
+    def _try_span(self, suspect: Span, reply: Reply, later: Sequence[Span]) -> Reply:
+        """Blame a span only if, time after time, the server takes another and then fails on it.
+
+        An empty request would prove nothing, since a server answers it without its storage. The
+        other span is of the same trace if possible, since storage is often divided by trace.
+        """
+        groups = (self._last_accepted, later)
+        kin = ([span for span in group if span.trace_id == suspect.trace_id] for group in groups)
+        others = next(filter(None, (*kin, *groups)), None)
+        if others is None:
+            return reply
+        other = _jitter.choice(others)
+        for _ in range(_TRIALS):
+            control, _ = self._post([other])
+            if control.verdict != "accepted" or control.rejected:
+                return reply
+            reply, _ = self._post([suspect])
+            if not reply.stumbled:
+                return reply
+        return Reply("bad_data", reply.detail)
 
     def _send(self, body: bytes) -> Reply:
         # An instrumented HTTP or gRPC client would make a span of each export, without end.
@@ -99,6 +132,8 @@ class Courier:
             floor = 64 << 10 if cut else 4 << 10
             self.max_bytes = min(self.max_bytes, max(len(body) // 2, floor))
         elif reply.verdict == "accepted":
+            if not reply.rejected:
+                self._last_accepted = [spans[-1]]
             self.max_bytes = min(MAX_BATCH_BYTES, self.max_bytes + self.max_bytes // 64)
         return reply, len(body)
 

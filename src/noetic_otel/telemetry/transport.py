@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gzip
 import http.client
+import json
 import socket
 import ssl
 import time
@@ -24,7 +25,7 @@ Verdict = Literal["accepted", "busy", "unreachable", "too_large", "bad_data", "m
 
 CUT = "the connection was cut"
 _PROTOBUF = "application/x-protobuf"
-_MAX_REPLY_BYTES = 64 << 10
+_MAX_REPLY_BYTES = 4 << 20
 _USER_AGENT = "noetic-otel"
 
 
@@ -35,6 +36,8 @@ class Reply(NamedTuple):
     rejected: int = 0
     """How many spans of an accepted request the endpoint dropped."""
     retry_after: float = 0.0
+    stumbled: bool = False
+    """It is ``busy`` with an error of its own, which one of the spans may be the cause of."""
 
 
 class Transport(Protocol):
@@ -103,12 +106,15 @@ def _http_reply(status: int, headers: http.client.HTTPMessage, body: bytes) -> R
     if 200 <= status < 300:
         if content_type == "text/html" and body:
             return Reply("misdirected", "it answers with a web page")
+        if content_type == "application/json":
+            return _accepted_in_json(body)
         return _accepted(body) if content_type == _PROTOBUF else Reply("accepted")
     detail = f"HTTP {status}"
     if message := _status_message(body, content_type):
         detail += f": {message}"
     if status in (408, 429) or status >= 500:
-        return Reply("busy", detail, retry_after=_retry_after(headers.get("retry-after", "")))
+        wait = _retry_after(headers.get("retry-after", ""))
+        return Reply("busy", detail, retry_after=wait, stumbled=status == 500 and not wait)
     if status == 413:
         return Reply("too_large", detail)
     return Reply("bad_data" if status in (400, 422) else "misdirected", detail)
@@ -137,7 +143,7 @@ def _retry_after(header: str) -> float:
         return float(header)
     try:
         return max(0.0, parsedate_to_datetime(header).timestamp() - time.time())
-    except ValueError:
+    except (ValueError, OverflowError):
         return 0.0
 
 
@@ -156,6 +162,16 @@ def _accepted(body: bytes) -> Reply:
 
     partial = _decode(ExportTraceServiceResponse(), body).partial_success
     return Reply("accepted", _plain(partial.error_message), max(0, partial.rejected_spans))
+
+
+def _accepted_in_json(body: bytes) -> Reply:
+    """A server should answer in the request's encoding, but a loss counts in either."""
+    try:
+        partial = json.loads(body)["partialSuccess"]
+        rejected = max(0, int(partial["rejectedSpans"]))
+        return Reply("accepted", _plain(str(partial.get("errorMessage", ""))), rejected)
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+        return Reply("accepted")
 
 
 def _decode(message: Any, body: bytes) -> Any:
@@ -230,7 +246,9 @@ def _grpc_fault(error: Any) -> Reply:
         return Reply("bad_data", detail)
     if code in ("UNAUTHENTICATED", "PERMISSION_DENIED", "UNIMPLEMENTED", "NOT_FOUND"):
         return Reply("misdirected", detail)
-    return Reply("busy", detail, retry_after=_retry_delay(error.trailing_metadata() or ()))
+    wait = _retry_delay(error.trailing_metadata() or ())
+    stumbled = code in ("INTERNAL", "UNKNOWN") and not wait
+    return Reply("busy", detail, retry_after=wait, stumbled=stumbled)
 
 
 def _retry_delay(metadata: Any) -> float:
