@@ -68,7 +68,7 @@ export function spanLine({ row: at, depth, open }, tree, view, actions) {
       ends && el(`div.bar.${look}`, { class: shape, style: barStyle(row, ends) }),
       laneBars(inside, view, true),
       row.events?.map(([time, name]) =>
-        eventMark(view.x(view.scale.place(row.attempt, time)), name),
+        eventMark(view.x(view.scale.place(row.attempt, clamp(time, row.start, row.stop))), name),
       ),
       ends &&
         caption(
@@ -157,32 +157,42 @@ function marksUnder(rows, from, to) {
 
 const TONES = ["bad", "warn", "good", "plain"];
 
-function chips(marks = []) {
-  const sorted = marks.toSorted((a, b) => TONES.indexOf(a[1]) - TONES.indexOf(b[1]));
-  const more = sorted.length - MOST_CHIPS;
-  return [sorted.slice(0, MOST_CHIPS).map((mark) => chip(...mark)), more > 0 && chip(`+${more}`)];
-}
-
-/** A caption goes after its bar or else before it, within the attempt if there is room. */
-function beside([left, right], attempt, view, facts, marks = [], link = null) {
-  const words = [facts, link && "from attempt 1", ...marks.slice(0, MOST_CHIPS).map(([it]) => it)];
-  const needed = words.reduce((sum, it) => sum + (it ? it.length * 6.2 + 18 : 0), 0) / view.width;
-  const segment = view.scale.segmentOf(attempt, 0);
-  const [start, end] = [segment.left, segment.right].map((place) => clamp(view.x(place), 0, 1));
-  const side = [
+/** Where a caption of that width fits: beside its bar and within the attempt, if it can. */
+function sideFor(needed, [left, right], [start, end]) {
+  return [
     [end - right >= needed, "after"],
     [left - start >= needed, "before"],
-    [right - left >= needed * 1.3, "over"],
+    [right - left >= needed * 1.6, "over"],
     [1 - right >= needed, "after"],
     [left >= needed, "before"],
-    [right - left > Math.max(left, 1 - right), "over"],
-    [true, left > 1 - right ? "before" : "after"],
-  ].find(([fits]) => fits)[1];
+    [right - left >= needed, "over"],
+  ].find(([fits]) => fits)?.[1];
+}
+
+/** The least pressing marks give way to a count until the caption fits. */
+function beside([left, right], attempt, view, facts, marks = [], link = null) {
+  const segment = view.scale.segmentOf(attempt, 0);
+  const bounds = [segment.left, segment.right].map((place) => clamp(view.x(place), 0, 1));
+  const sorted = marks.toSorted((a, b) => TONES.indexOf(a[1]) - TONES.indexOf(b[1]));
+  let side, shown;
+  for (let most = MOST_CHIPS; most >= 1 && !side; most--) {
+    shown = sorted.slice(0, most);
+    if (sorted.length > most) shown.push([`+${sorted.length - most}`]);
+    const words = [facts, link && "from attempt 1", ...shown.map(([it]) => it)];
+    const pixels = words.reduce((sum, it) => sum + (it ? it.length * 6.2 + 18 : 0), 0);
+    side = sideFor(pixels / view.width, [left, right], bounds);
+  }
+  side ??=
+    right - left > Math.max(left, 1 - right) ? "over" : left > 1 - right ? "before" : "after";
   const style =
     side === "after"
       ? { left: percent(right), right: 0 }
       : { left: 0, right: percent(1 - (side === "over" ? right : left)) };
-  const content = [facts && el("span.facts", { title: facts }, facts), link, chips(marks)];
+  const content = [
+    facts && el("span.facts", { title: facts }, facts),
+    link,
+    shown.map((mark) => chip(...mark)),
+  ];
   return el(`div.caption.${side}`, { style }, content);
 }
 
