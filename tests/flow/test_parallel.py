@@ -153,3 +153,18 @@ def test_a_conditional_picks_a_step_or_passes_the_input_through(each):
     pick = conditional("pick", route)
     assert (each.run(pick, 1), each.run(pick, 0, run_id="other")) == ("chosen", 0)
     assert [span.name for span in each.spans()[2:]] == ["conditional pick", "step chosen"]
+
+
+@pytest.mark.parametrize("concurrency", [None, 2])
+def test_a_finished_path_is_stored_while_a_sibling_still_waits(lab, concurrency):
+    @step
+    async def work(n):
+        if n == 0:
+            while len(lab.notes) < 3:
+                await anyio.sleep(0.001)
+            lab.die()
+        lab.note(n)
+
+    lab.kill(parallel.map("fan", work, concurrency=concurrency), [0, 1, 2, 3])
+    paths = [span for span in lab.spans() if attrs.PARALLEL_INDEX in span.attributes]
+    assert [span.attributes[attrs.OUTCOME] for span in paths] == ["interrupted", *["completed"] * 3]

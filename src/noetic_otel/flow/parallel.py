@@ -154,6 +154,7 @@ class _Fork:
         self.id = id
         self.mode = mode
         self.paths = paths
+        self.unstarted = len(paths)
         self.values: dict[int, Any] = {}
         self.errors: dict[int, Exception] = {}
         self.fatal: BaseException | None = None
@@ -203,6 +204,7 @@ class _Fork:
     async def _work(self, waiting: Iterable[int], siblings: anyio.CancelScope) -> None:
         attempt = self.frame.attempt
         for index in waiting:
+            self.unstarted -= 1
             if siblings.cancel_called:
                 return
             if attempt.stopped is not None and not attempt.lets_finish(self.frame):
@@ -249,6 +251,9 @@ class _Fork:
                     with Inside(self.frame):
                         value = await self.hand_over.on_return(self.frame, path, value)
             self.values[index] = value
+            # A hand-over's hooks could come between this path and the next one's first step.
+            if self.hand_over is None and self.mode != "race" and not siblings.cancel_called:
+                path.followed = self.unstarted > 0 and path.attempt.stopped is None
         if self.mode == "race" and self.winner is None:
             self.winner = self.frame.span.record.attributes[attrs.PARALLEL_WINNER] = index
             await self.frame.off_loop(self.frame.set_memo, b"%d" % index)

@@ -108,7 +108,8 @@ def leave_scope(frame: Frame, error: BaseException | None) -> None:
             _end_badly(frame, error or Halt())
         if frame.on_leave is not None:
             frame.on_leave()
-        attempt.commit()
+        if error is not None or not frame.followed:
+            attempt.commit()
 
 
 def outcome_of(frame: Frame, error: BaseException) -> str:

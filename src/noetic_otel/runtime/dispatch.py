@@ -52,9 +52,11 @@ class Inside:
 
     def __exit__(self, *_: object) -> None:
         # The collector closes an abandoned coroutine in whatever context it happens to run in.
-        with contextlib.suppress(ValueError):
+        try:
             CURRENT.reset(self._ours)
-            context.detach(self._theirs)
+        except ValueError:
+            return
+        context.detach(self._theirs)
 
 
 async def dispatch(parent: Frame, call: Call, body: Callable[[Frame], Awaitable[T]]) -> T:

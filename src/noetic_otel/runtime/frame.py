@@ -76,6 +76,8 @@ class Frame:
     """If set, collects what it takes from queues that are filled outside it."""
     closures: dict[str, tuple[object, str]] | None = None
     """By id, the step and digest of the latest concurrent call of a function's inner function."""
+    followed = False
+    """Another scope opens as soon as this one completes, and its first commit can serve both."""
     on_leave: Callable[[], None] | None = None
     """Runs as a scope ends, with the commit lock held."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
@@ -9,6 +10,16 @@ from typing import Any, NamedTuple, Protocol
 from noetic_otel.errors import RunFailure, StoreError
 
 Statement = tuple[str, Sequence[Any]]
+
+
+class Process:
+    """This process's id, without the system call that each commit would otherwise make."""
+
+    id = os.getpid()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: setattr(Process, "id", os.getpid()))
 
 
 class Query(Protocol):

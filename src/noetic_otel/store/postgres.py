@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -17,6 +16,7 @@ from noetic_otel.store import schema
 from noetic_otel.store.database import (
     Lease,
     Presence,
+    Process,
     Query,
     Statement,
     lease_lost,
@@ -146,11 +146,11 @@ class PostgresDatabase:
         atexit.unregister(self.close)
         self._closed = True
         self._heartbeat.close()
-        if (pool := self._pools.get(os.getpid())) is not None:
+        if (pool := self._pools.get(Process.id)) is not None:
             pool.close(timeout=1)
 
     def _pool(self) -> ConnectionPool[Connection]:
-        pool = self._pools.get(os.getpid())
+        pool = self._pools.get(Process.id)
         if pool is None:
             pool = ConnectionPool(
                 kwargs=self._server.options,
@@ -162,7 +162,7 @@ class PostgresDatabase:
                 # Callers ask again and again, so the pool's own back-off need never grow.
                 reconnect_timeout=1,
             )
-            pool = self._pools.setdefault(os.getpid(), pool)
+            pool = self._pools.setdefault(Process.id, pool)
         return pool
 
     def _first(

@@ -72,12 +72,13 @@ class Server:
 def execute(connection: Connection, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
     """Give the rows of the last of the statements in ``sql``."""
     # Values go in as literals, since only a message with no parameters can hold several statements.
-    literals = [_literal(value, connection) for value in parameters]
+    text = sql.encode()
+    if parameters:
+        text = text.replace(b"?", b"%b") % tuple(_literal(v, connection) for v in parameters)
     # Not `connection.cursor`, which instrumentation wraps: each commit would make spans to commit.
     with psycopg.Cursor(connection) as cursor:
-        cursor.execute(sql.encode().replace(b"?", b"%b") % tuple(literals))
-        while cursor.nextset():
-            pass
+        cursor.execute(text)
+        cursor.set_result(-1)
         return cursor.fetchall() if cursor.rownumber is not None else []
 
 
@@ -85,7 +86,7 @@ def _literal(value: object, connection: Connection) -> bytes:
     """Nearly all values are integers and bytes, which need none of the driver's slow quoting."""
     if type(value) is int:
         return b" %d" % value
-    if type(value) is bytes:
+    if isinstance(value, bytes | bytearray):
         return rb"E'\\x%b'::bytea" % hexlify(value)
     return Literal(value).as_bytes(connection)
 

@@ -19,19 +19,19 @@ encode = msgspec.msgpack.Encoder().encode
 ENCODING_ERRORS = (TypeError, ValueError, OverflowError)
 
 
-def pack(record: object) -> tuple[int, bytes]:
-    """A row's ``crc`` and ``data``."""
+def pack(record: object) -> tuple[int, bytearray]:
+    """A row's ``crc`` and ``data``. sqlite3 binds a bytearray at once, and bytes after a search."""
     try:
-        data = encode(record)
+        data = bytearray(encode(record))
     except ENCODING_ERRORS as error:
         raise unencodable(error) from error
     return crc32(data), data
 
 
-def pack_text(record: object) -> tuple[int, bytes]:
+def pack_text(record: object) -> tuple[int, bytearray]:
     """As ``pack``, for records that hold users' text, where one odd value must not lose the row."""
     try:
-        data = encode(record)
+        data = bytearray(encode(record))
     except ENCODING_ERRORS:
         return pack(_mended(record))
     return crc32(data), data
@@ -64,6 +64,11 @@ def unencodable(error: Exception) -> StoreError:
 def name_bytes(name: str) -> bytes:
     """Names are kept as bytes, which hold any character and sort alike in every database."""
     return name.encode(errors="surrogatepass")
+
+
+def name_column(name: str) -> bytearray:
+    """``name_bytes`` for the step's path, in the form that ``pack`` gives."""
+    return bytearray(name, "utf-8", "surrogatepass")
 
 
 def name_text(stored: object) -> str:

@@ -96,7 +96,8 @@ class Export:
         """These spans are in the store now. This never raises."""
         if not spans or not run.sampled or self._disabled:
             return
-        bridge = self._follow_provider()
+        # Asking for the provider reads the environment, and without the SDK it cannot matter.
+        bridge = self._follow_provider() if "opentelemetry.sdk.trace" in sys.modules else None
         if self._shipper is not None:
             self._shipper.notice(run.run_id)
         if bridge is not None and not bridge.ours:
