@@ -7,9 +7,12 @@ import time
 import anyio
 import pytest
 
-from noetic_otel import RunFailure, UsageError, channel, loop, parallel, step, until
+from noetic_otel import RunFailure, UsageError, channel, loop, parallel, schedule, step, until
 from noetic_otel.conventions import attrs
+from noetic_otel.errors import StoreError
 from noetic_otel.runtime import attempt
+from noetic_otel.runtime.frame import current_frame
+from noetic_otel.store.sql import SqlStore
 
 
 @step(needs_approval=True)
@@ -174,3 +177,44 @@ def test_a_message_is_what_it_was_when_sent_with_or_without_a_kill(lab):
 
     lab.kill(main)
     assert lab.run(main) == lab.run(main, run_id="unbroken") == [[0], [0, 1]]
+
+
+def test_a_tick_whose_charge_outlived_it_is_in_no_later_ticks_way(lab):
+    @step(idempotent=False)
+    async def bill() -> None:
+        lab.note("billed")
+        await asyncio.sleep(0.01)
+
+    async def check():
+        if not lab.notes:
+            raise ConnectionError
+
+    @step
+    async def tick(_):
+        if lab.notes:
+            await asyncio.sleep(0.1)
+        lab.die(len(lab.notes) == 2)
+        if len(lab.notes) == 3:
+            raise UsageError("ENOUGH", "Three bills are out.", "Stop.")
+        await asyncio.gather(bill(), check())
+
+    lab.kill(billing := schedule("billing", tick, interval=0), None)
+    with pytest.raises(UsageError, match="ENOUGH"):
+        lab.run(billing, None)
+    assert len(lab.notes) == 3
+
+
+def test_a_store_that_cannot_be_asked_for_an_answer_leaves_no_step_open(lab, monkeypatch):
+    def unavailable(*_):
+        raise StoreError("STORE_UNAVAILABLE", "The server is gone.", "Wait for it.")
+
+    @step
+    async def main():
+        await asyncio.gather(ask(), return_exceptions=True)
+        lab.note(len(current_frame().attempt.open))
+
+    monkeypatch.setattr(SqlStore, "get_request", unavailable)
+    with pytest.raises(StoreError):
+        lab.run(main)
+    assert lab.notes == [1]
+    assert len(lab.pending()) == 1

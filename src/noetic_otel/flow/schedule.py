@@ -88,6 +88,11 @@ class _Ticks:
         except Undecodable as error:
             message = f"What its earlier ticks did cannot be read: {error}."
             raise RunFailure("step_failed", message, step_id=id) from error
+        # A tick that ended with a step still open has kept its rows, though it counts as finished.
+        with frame.attempt.journal.lock:
+            for path, tick in frame.node.children.items():
+                if int(path[path.rindex("[") + 1 : -1]) <= self.finished:
+                    frame.attempt.ledger.pass_over(tick, frame.node)
 
     async def run_next(self, input: Any) -> None:
         number = self.finished + 1

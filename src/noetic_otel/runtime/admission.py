@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from noetic_otel.conventions import attrs
 from noetic_otel.conventions.span import Attributes
-from noetic_otel.errors import RunFailure, UsageError
+from noetic_otel.errors import RunFailure, StoreError, UsageError
 from noetic_otel.ledger import identity, receipts
 from noetic_otel.ledger.retention import Dropped
 from noetic_otel.ledger.tree import LOST, Node, Tree
@@ -264,7 +264,12 @@ def _warn_of_twins(parent: Frame, call: Call, row: Start) -> None:
 def _pass_gate(
     frame: Frame, call: Call, row: Start, blocker: Node | None, cause: str | None, stopping: bool
 ) -> Frame | Served:
-    ruling = requests.rule(frame, call, row, blocker)
+    try:
+        ruling = requests.rule(frame, call, row, blocker)
+    except StoreError as error:
+        # The answer cannot be read, and no handler may carry the run past the question.
+        frame.attempt.stop(error, "failed")
+        ruling = requests.Ruling(waits=True)
     if ruling.waits or stopping:
         halt = frame.halt()
         completion.withhold(frame, halt)
