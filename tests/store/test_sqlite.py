@@ -9,7 +9,8 @@ import pytest
 
 from noetic_otel.errors import StoreError, UsageError
 from noetic_otel.store import open_store, schema, sqlite
-from noetic_otel.store.records import Commit, Entry, Run, Start, Tally
+from noetic_otel.store.records import Commit, Entry, LogLine, Run, Start, Tally
+from noetic_otel.store.writer import put_value
 from tests.support.stored import add_run, ids, make_span
 
 
@@ -212,12 +213,33 @@ def test_a_damaged_run_does_not_hide_or_hold_up_the_others(path):
     assert (store.claim(["main"]) or store.claim(["main"])).run_id == "b"
 
 
+def test_damaged_lines_messages_and_values_are_never_served(path):
+    store = open_store(path)
+    store.append_log([LogLine("log", 0, b"pay 100")])
+    store.send("a", "inbox", b"pay 100")
+    store.put_value("name", b"pay 100")
+    for table, column in (("logs", "data"), ("messages", "value"), ("values", "value")):
+        change = f"CAST(substr({column}, 1, 8) || '900' AS BLOB)"
+        sql(path, f"UPDATE noetic_{table} SET {column} = {change}")
+    for read, name in ((store.read_log, "log"), (store.messages, "a"), (store.get_value, "name")):
+        with pytest.raises(StoreError, match="STORE_CORRUPT"):
+            read(name)
+
+
+def test_a_run_that_has_lost_all_its_rows_is_not_started_afresh(path):
+    store = open_store(path)
+    add_run(store, "a", status="paused")
+    sql(path, "UPDATE noetic_runs SET id = 9")
+    with pytest.raises(StoreError, match="STORE_CORRUPT"):
+        store.acquire("a")
+
+
 def test_a_finaliser_that_writes_during_a_transaction_cannot_break_it(path):
     store = open_store(path)
     add_run(store, "a", 0)
     writer = store.acquire("a")
     with store.database.write() as query:
-        query("INSERT INTO noetic_values VALUES (?, ?)", (b"name", b"value"))
+        query(*put_value("name", b"value"))
         with pytest.raises(StoreError, match="finaliser"):
             writer.commit(Commit(spans=[make_span()]))
     assert (store.get_value("name"), list(store.spans("a"))) == (b"value", [])

@@ -41,6 +41,9 @@ class Watcher:
                     _look_after(attempt)
                 except StoreError as error:
                     log.debug("Run %r could not be polled: %s", attempt.run.run_id, error)
+                    if error.code == "STORE_CORRUPT":
+                        # That will not pass, and a step may be waiting for the damaged message.
+                        attempt.stop(error, "failed", cancel=True)
                 except NoeticError as error:
                     attempt.stop(error, "failed", cancel=True)
                 except Exception:

@@ -12,7 +12,7 @@ from noetic_otel.errors import StoreError
 from noetic_otel.store import span_rows
 from noetic_otel.store.database import Database, Lease, Query
 from noetic_otel.store.records import Run
-from noetic_otel.store.rows import log, read_run
+from noetic_otel.store.rows import damaged, log, read_run
 from noetic_otel.store.schema import UNFINISHED, require_current
 from noetic_otel.store.writer import SqlWriter
 
@@ -118,9 +118,11 @@ class Leases:
             if not rows or self.live(query, [rows[0][1]]):
                 raise _Contended
             key = rows[0][0]
-            if read_run(*query("SELECT crc, data FROM noetic_runs WHERE id = ?", (key,))[0]):
+            try:
                 taken.append(writer := self._take(query, key, me))
-            else:
+            except StoreError as error:
+                if error.code != "STORE_CORRUPT":
+                    raise
                 log.warning("A run's row is damaged, so no worker will take it (row %d).", key)
                 query("UPDATE noetic_runs SET status = 'parked' WHERE id = ?", (key,))
                 return None
@@ -148,10 +150,14 @@ class Leases:
 
     def _take(self, query: Query, key: int, me: str) -> SqlWriter:
         require_current(query, self._database.location, self._database.digest_key)
-        run_id, token, nudges, crc, data = query(
-            "SELECT run_id, token + 1, nudges, crc, data FROM noetic_runs WHERE id = ?", (key,)
-        )[0]
-        run = read_run.require(crc, data, f"run {run_id!r}")
+        columns = "run_id, token + 1, nudges, span_count, crc, data"
+        ((run_id, token, nudges, had, crc, data),) = query(
+            f"SELECT {columns} FROM noetic_runs WHERE id = ?", (key,)
+        )
+        run, count = read_run(crc, data), span_rows.count(query, key)
+        # A run that has come apart from its rows would start afresh, side effects and all.
+        if run is None or run.run_id != run_id or (had and not count):
+            raise damaged(f"run {run_id!r}")
         query(
             "UPDATE noetic_runs SET holder = ?, holder_name = ?, token = ?, commits = 0"
             " WHERE id = ?",
@@ -159,7 +165,6 @@ class Leases:
         )
         lease = Lease(run_id, key, token, me, os.getpid())
         self._unreleased.discard(lease)
-        count = span_rows.count(query, key)
         return SqlWriter(self._database, lease, run, count, nudges, self._release)
 
     def _release(self, lease: Lease) -> None:

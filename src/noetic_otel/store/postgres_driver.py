@@ -34,7 +34,9 @@ _FAULTS = {
     "42501": ("STORE_READ_ONLY", "Grant the role its tables, and CREATE on the schema at first."),
     "3F000": ("STORE_UNAVAILABLE", "Create the schema that the URL's search_path names."),
     "55P03": ("STORE_LOCKED", "End the transaction that holds the lock, and try again."),
+    "54000": ("STORE_VALUE_INVALID", "Shorten the id: an index holds at most about 2,700 bytes."),
     "XX001": ("STORE_CORRUPT", "Restore the database from a backup."),
+    "XX002": ("STORE_CORRUPT", "Rebuild the index with REINDEX."),
 }
 _OTHER_FAULT = ("STORE_UNAVAILABLE", "Check the URL, and that the server is running.")
 

@@ -66,7 +66,7 @@ class FilePresence:
 
     def probe(self, holder: str, *, tidy: bool = False) -> bool | None:
         """Whether its file is locked, or ``None`` if it has none here."""
-        if self._folder is None or not _ID.fullmatch(holder):
+        if self._folder is None or not _ID.fullmatch(str(holder)):
             return None
         path = os.path.join(self._folder, holder)
         try:

@@ -84,10 +84,10 @@ def key_range(run_key: int) -> tuple[int, int]:
 def stored_version(query: Query, location: str) -> tuple[int, bytes]:
     """The version and digest key of a store that this release can read."""
     rows = query("SELECT version, digest_key FROM noetic_meta")
-    if len(rows) != 1 or not isinstance(rows[0][0], int):
+    if len(rows) != 1 or [type(cell) for cell in rows[0]] != [int, bytes]:
         raise StoreError(
             "STORE_CORRUPT",
-            f"The store {location} has lost its format version.",
+            f"The store {location} has lost its format version or its key.",
             "Restore it from a backup, or use another store.",
         )
     version, digest_key = rows[0]

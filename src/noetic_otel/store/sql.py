@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from noetic_otel.conventions.span import Span
-from noetic_otel.store import rows, span_rows
+from noetic_otel.store import blobs, rows, span_rows
 from noetic_otel.store.database import Database, Query
 from noetic_otel.store.leases import Leases
 from noetic_otel.store.outbox import UNSENT, SqlOutbox
@@ -179,9 +179,8 @@ class SqlStore:
                 "SELECT COALESCE(MAX(number), 0) + 1 FROM noetic_messages WHERE run_id = ?",
                 (run_id,),
             )[0]
-            query(
-                "INSERT INTO noetic_messages VALUES (?, ?, ?, ?)", (run_id, number, channel, value)
-            )
+            row = (run_id, number, channel, blobs.wrap(channel, number, value))
+            query("INSERT INTO noetic_messages VALUES (?, ?, ?, ?)", row)
         return Message(number, channel, value)
 
     def messages(self, run_id: str, after: int = 0) -> list[Message]:
@@ -189,7 +188,10 @@ class SqlStore:
             "SELECT number, channel, value FROM noetic_messages WHERE run_id = ? AND number > ?"
             " ORDER BY number"
         )
-        return [Message(*row) for row in self._select(sql, run_id, after)]
+        return [
+            Message(number, channel, blobs.unwrap("message", channel, number, value))
+            for number, channel, value in self._select(sql, run_id, after)
+        ]
 
     def request_cancel(self, run_id: str, reason: str | None) -> None:
         with self.database.write() as query:
@@ -208,7 +210,10 @@ class SqlStore:
 
     def read_log(self, log: str, since: int = 0) -> list[LogLine]:
         sql = "SELECT seq, data FROM noetic_logs WHERE log = ? AND seq >= ? ORDER BY seq"
-        return [LogLine(log, *row) for row in self._select(sql, rows.name_bytes(log), since)]
+        return [
+            LogLine(log, seq, blobs.unwrap("line", log, seq, data))
+            for seq, data in self._select(sql, rows.name_bytes(log), since)
+        ]
 
     def run_logs(self, run_id: str) -> list[str]:
         with self.database.read() as query:
@@ -222,7 +227,7 @@ class SqlStore:
     def get_value(self, name: str) -> bytes | None:
         sql = "SELECT value FROM noetic_values WHERE name = ?"
         found = self._select(sql, rows.name_bytes(name))
-        return found[0][0] if found else None
+        return blobs.unwrap("value", name, 0, found[0][0]) if found else None
 
     def put_value(self, name: str, value: bytes | None) -> None:
         with self.database.write() as query:

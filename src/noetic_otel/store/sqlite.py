@@ -175,6 +175,8 @@ class SqliteDatabase:
         connection.text_factory = name_text
         try:
             connection.execute(f"PRAGMA synchronous = {'FULL' if self._full else 'NORMAL'}")
+            # On macOS a plain fsync leaves the data in the drive's cache. Others ignore this.
+            connection.execute("PRAGMA fullfsync = ON")
             # Some builds zero each freed page, which would be one more write in most commits.
             connection.execute("PRAGMA secure_delete = FAST")
             connection.execute("PRAGMA wal_autocheckpoint = 4000")

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from os import getpid
 from threading import RLock
 
 from noetic_otel.conventions import attrs
-from noetic_otel.store import span_rows
-from noetic_otel.store.database import Database, Lease, Statement, lease_lost, reentered
+from noetic_otel.store import blobs, span_rows
+from noetic_otel.store.database import Database, Lease, Process, Statement, lease_lost, reentered
 from noetic_otel.store.records import Commit, LogLine, OpenAttempt, Request, Run
-from noetic_otel.store.rows import name_bytes, name_text, pack, pack_decision, pack_text
+from noetic_otel.store.rows import (
+    name_bytes,
+    name_column,
+    name_text,
+    pack,
+    pack_decision,
+    pack_text,
+)
 from noetic_otel.store.schema import key_range
 
 _REPLACE = "ON CONFLICT (id) DO UPDATE SET crc = excluded.crc, data = excluded.data"
@@ -80,7 +86,7 @@ class SqlWriter:
         return OpenAttempt(spans, count, last_sign)
 
     def commit(self, commit: Commit) -> None:
-        if self.lease.pid != getpid():
+        if self.lease.pid != Process.id:
             raise lease_lost(self.lease, "it belongs to the process that this one was forked from")
         if self._lock._is_owned():  # type: ignore[attr-defined]
             raise reentered()
@@ -99,12 +105,12 @@ class SqlWriter:
                 if key is None:
                     key = keys[start.path] = self._next_start
                     self._next_start += 1
-                add((_PUT_START, (key, name_bytes(start.path), int(start.guarded), *pack(start))))
+                add((_PUT_START, (key, name_column(start.path), int(start.guarded), *pack(start))))
             for path in commit.forgotten:
                 if path in keys:
                     add(("DELETE FROM noetic_starts WHERE id = ?", (keys[path],)))
             for entry in commit.entries:
-                add((_PUT_ENTRY, (base + entry.seq, name_bytes(entry.path), *pack(entry))))
+                add((_PUT_ENTRY, (base + entry.seq, name_column(entry.path), *pack(entry))))
             for seq in commit.dropped:
                 add(("DELETE FROM noetic_entries WHERE id = ?", (base + seq,)))
             for number, span in commit.opened:
@@ -170,7 +176,8 @@ def _put_request(request: Request) -> Statement:
 
 
 def append_line(line: LogLine) -> Statement:
-    return "INSERT INTO noetic_logs VALUES (?, ?, ?)", (name_bytes(line.log), line.seq, line.data)
+    data = blobs.wrap(line.log, line.seq, line.data)
+    return "INSERT INTO noetic_logs VALUES (?, ?, ?)", (name_bytes(line.log), line.seq, data)
 
 
 def put_value(name: str, value: bytes | None) -> Statement:
@@ -179,5 +186,5 @@ def put_value(name: str, value: bytes | None) -> Statement:
     return (
         "INSERT INTO noetic_values VALUES (?, ?)"
         " ON CONFLICT (name) DO UPDATE SET value = excluded.value",
-        (name_bytes(name), value),
+        (name_bytes(name), blobs.wrap(name, 0, value)),
     )
