@@ -17,6 +17,7 @@ from collections.abc import Callable, Sequence
 from noetic_otel.conventions import attrs, names
 from noetic_otel.conventions.span import ERROR, INTERNAL, MAX_ITEMS, Attributes, Span
 from noetic_otel.errors import RunFailure, StoreError
+from noetic_otel.store.database import Process
 from noetic_otel.store.protocol import Writer
 from noetic_otel.store.records import Commit, Run
 from noetic_otel.telemetry.content import ContentPolicy
@@ -31,6 +32,7 @@ if hasattr(os, "register_at_fork"):
 
 # Past this backlog, a store that keeps failing is tried once a second rather than at every step.
 _BACKLOG_SPANS = 200
+_SLOW_FAILURE_SECONDS = 2.0
 
 
 def new_trace_id() -> str:
@@ -151,23 +153,26 @@ class Journal:
     def commit(self, *, insist: bool = False) -> bool:
         """Write what is pending, with the lock held, and say whether that succeeded."""
         pending, writer = self.pending, self._writer
-        if writer is None or os.getpid() != self._process:
+        if writer is None or Process.id != self._process:
             return False
-        backlog = self.failure is not None and len(pending.spans) > _BACKLOG_SPANS
-        if backlog and not insist and time.monotonic() < self._retry_at:
+        began = time.monotonic()
+        if began < self._retry_at and not insist:
             return False
         try:
             writer.commit(pending)
         except StoreError as error:
             if self.failure is None:
                 log.warning("Run %r could not write to its store: %s", self.run.run_id, error)
-            self.failure, self._retry_at = error, time.monotonic() + 1
+            self.failure, now = error, time.monotonic()
+            # A lock or a lost server fails slowly, and must not take all of the run's time.
+            if now - began > _SLOW_FAILURE_SECONDS or len(pending.spans) > _BACKLOG_SPANS:
+                self._retry_at = now + max(1.0, now - began)
             return False
         except RunFailure as error:
             self.failure, self._writer = error, None
             self._on_lease_lost(error)
             return False
-        self.failure = None
+        self.failure, self._retry_at = None, 0.0
         self.pending = Commit()
         if pending.spans:
             self._on_commit(self.run, pending.spans)
