@@ -91,8 +91,10 @@ class Display:
             return
         try:
             source = render(*given)
-        except Exception:
-            logger.warning("The %s renderer of %r raised.", phase, frame.step_id, exc_info=True)
+        except Exception as error:
+            raised = type(error).__qualname__
+            logger.warning("The %s renderer of %r raised %s.", phase, frame.step_id, raised)
+            logger.debug("Its traceback follows.", exc_info=True)
             return
         if source is not None:
             call_id = self._call_id or frame.node.path

@@ -17,7 +17,7 @@ import anyio
 from anyio.abc import TaskGroup
 from opentelemetry import context
 
-from noetic_otel.errors import NoeticError, RunPaused, StoreError, UsageError
+from noetic_otel.errors import NoeticError, RunFailure, RunPaused, StoreError, UsageError
 from noetic_otel.runtime import signals
 from noetic_otel.runtime.concurrency import Shield, Signal, current_task
 from noetic_otel.runtime.control import call_of
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("noetic_otel.worker")
 
 _SWEEP_SECONDS = 15.0
+_IN_OUR_OWN_WORDS = ("budget_exceeded", "interrupted", "lease_lost", "parked")
 _REFUSED_SECONDS = 60.0
 """How long it leaves alone a run that its code cannot make. Another worker's may."""
 _HEAD_START_SECONDS = 5.0
@@ -244,9 +245,7 @@ class Worker:
                 # So does a store that fails it, perhaps every time.
                 delay = min(2.0 ** min(run.attempt, 6), _REFUSED_SECONDS)
             self._not_before[run_id] = time.monotonic() + delay
-            # A step's own message is content, which the store keeps but a log may ship.
-            told = error if isinstance(error, NoeticError) else type(error).__qualname__
-            log.warning("Run %r did not complete: %s", run_id, told)
+            log.warning("Run %r did not complete: %s", run_id, _without_content(error))
             log.debug("The traceback of run %r:", run_id, exc_info=True)
 
     def _call_for(self, run: Run) -> tuple[Step, tuple[Any, ...], Run]:
@@ -303,6 +302,13 @@ class Worker:
                     signal.signal(number, on_signal)
                     restoring.callback(signal.signal, number, handler)
             yield
+
+
+def _without_content(error: BaseException) -> str:
+    """What a step, a model or a person said is content, which a log may ship."""
+    if isinstance(error, RunFailure) and error.kind not in _IN_OUR_OWN_WORDS:
+        return error.kind + (f" in step {error.step_id!r}" if error.step_id else "")
+    return str(error) if isinstance(error, NoeticError) else type(error).__qualname__
 
 
 def _is_unwinding(runtime: Runtime) -> bool:
