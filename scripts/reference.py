@@ -191,8 +191,8 @@ def summary(thing):
 def api_page():
     page = [
         "# Python reference",
-        "These are the public names; every other module and method is private. `name=` marks a parameter with"
-        " a default, and `help()` gives the types and the rest of each description.",
+        "These are the public names; every other module and method is private. `name=` marks a"
+        " parameter with a default, and `help()` gives the types and the rest of each description.",
     ]
     for module in PUBLIC_MODULES:
         rows = [(code(call_form(*found)), summary(found[1])) for found in public_things(module)]
