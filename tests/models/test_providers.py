@@ -276,3 +276,24 @@ def test_misuse_is_refused_at_construction(model, monkeypatch):
     ]:
         with pytest.raises(UsageError, match=code):
             model(name, **options)
+
+
+def test_what_a_provider_would_refuse_is_mended():
+    long_id = "x" * 60
+    request = ModelRequest(
+        (
+            Message("user", "hi"),
+            Message("assistant", thoughts=(SealedThought("cut short", "sealed"),)),
+            Message("user", "go on"),
+            Message("assistant", tool_calls=(ToolCall(long_id, "t", {}),)),
+            Message("tool", "", call_id=long_id, is_error=True),
+        ),
+        tools=(ToolSpec("t", "", {"type": "object"}),),
+    )
+    sent = ask("anthropic", Answer("ok"), request)[1].requests[0]["messages"]
+    assert [message["role"] for message in sent] == ["user", "assistant", "user"]
+    assert sent[2]["content"][0]["content"][0]["text"]
+    body = OpenAIModel("gpt-4o", api_key="k", base_url="https://api.openai.com/v1")._body(request)
+    call, result = body["messages"][3:]
+    assert call["tool_calls"][0]["id"] == result["tool_call_id"] != long_id
+    assert body["tools"][0]["function"]["parameters"] == {"type": "object", "properties": {}}

@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 from noetic_otel import Budget, RunFailure, RunPaused, Runtime, UsageError, current_run
-from noetic_otel.agent import Agent, tool
+from noetic_otel.agent import Agent, Hooks, tool
 from noetic_otel.agent.context import Layer
 from noetic_otel.agent.sessions import Session
 from noetic_otel.models import Message, Price, Reply, ScriptedModel
@@ -275,3 +275,51 @@ async def test_a_429_is_a_rate_limit_and_missing_cache_figures_stay_absent(runti
             response = await session.ask("two")
     [chat] = [s for s in runtime._store.spans(response.run_id) if s.name.startswith("chat")]
     assert not [name for name in chat.attributes if "cache" in name]
+
+
+def asking(name, ran, **options):
+    work = tool(lambda: ran.append("work"), name="work", needs_approval=True)
+    return Agent(name, scripted(), tools=[work], **options)
+
+
+async def test_an_open_turn_outlasts_a_new_version_and_waits_out_a_new_name(runtime):
+    ran = []
+    async with Session(runtime, asking("a", ran)) as session:
+        with pytest.raises(RunPaused):
+            await session.ask("call")
+    runtime.approve(runtime.pending()[0].id)
+    async with Session(runtime, asking("b", ran)) as session:
+        with pytest.raises(UsageError, match="another name"):
+            await session.ask("next")
+    async with Session(runtime, asking("a", ran, version=2)) as session:
+        assert (await session.response()).text == "re next"
+    assert ran == ["work"]
+
+
+async def test_a_turn_that_fails_before_it_hears_its_messages_hands_them_on(runtime):
+    faults = [OSError("down")]
+
+    def init(_):
+        if faults:
+            raise faults.pop()
+
+    hooks = Hooks(on_user_message=lambda text: str(int(text)))
+    agent, layers = Agent("a", scripted(), hooks=hooks), [Layer("l", init=init)]
+    async with Session(runtime, agent, layers=layers) as session:
+        with pytest.raises(OSError):
+            await session.ask("1")
+    session = Session(runtime, agent, layers=layers)
+    assert session.queued == ("1",)
+    await session.send("poison")
+    await session.send("2")
+    async with session:
+        with pytest.raises(ValueError):
+            await session.response()
+        await session.ask("3")
+    assert said(session) == ["1", "2", "3", "re 3"]
+
+
+async def test_waiting_on_a_session_that_is_not_open_says_so(runtime, caplog):
+    with anyio.move_on_after(0.01):
+        await Session(runtime, Agent("a", scripted())).ask("hello")
+    assert "async with session" in caplog.text

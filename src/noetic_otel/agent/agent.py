@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
 import msgspec
 
 from noetic_otel.agent.abort import Abort
 from noetic_otel.agent.chat import parse_output
+from noetic_otel.agent.checks import of_type
 from noetic_otel.agent.events import Outcome, UserInput
 from noetic_otel.agent.extension import Extension
 from noetic_otel.agent.kernel import Kernel
@@ -93,6 +94,7 @@ class Agent:
         refuse_unknown("Agent", options)
         self.name = self.__name__ = name
         self.description = description
+        of_type(str | None, description=description)
         self._settings = Settings(
             name=name,
             model=model,
@@ -149,7 +151,10 @@ class Agent:
             return self._result(await Kernel(run).drive(inputs))
 
         parent = current_frame(f"The agent {self.name!r}")
-        return await dispatch(parent, self._call(arguments_for(inputs, log=log.name)), body)
+        call = self._call(arguments_for(inputs, log=log.name))
+        # This conversation cannot start afresh, so a new version must find the open agent run.
+        call.step = replace(call.step, version="")
+        return await dispatch(parent, call, body)
 
     def _call(self, arguments: Arguments) -> Call:
         return Call(self._definition, arguments, attributes=self._attributes)
@@ -179,13 +184,18 @@ class Agent:
         options.setdefault("name", f"ask_{self.name}")
         options.setdefault("description", self.description)
         options.setdefault("idempotent", True)
-        return tool(delegate, **options)
+        made = tool(delegate, **options)
+        made._delegates = True
+        return made
 
 
 def inputs_of(input: Any) -> list[UserInput]:
     """What one agent gave, the next takes as text."""
     if isinstance(input, AgentResult):
         input = input.text
+    if any(isinstance(x, Message) for x in (input if isinstance(input, list | tuple) else [input])):
+        hint = "Give the text. Earlier messages go in an agent's history=, or a session's seed()."
+        raise UsageError("INVALID_CONTENT", "The input holds a Message.", hint)
     try:
         return [] if input is None or input == "" else [UserInput(as_content(input, stable=True))]
     except (TypeError, ValueError, RecursionError) as error:
@@ -218,6 +228,7 @@ def definition_for(
             return part.name
         return getattr(part, "__qualname__", None) if callable(part) else part
 
+    of_type(Retry | None, retry=retry)
     tools = settings.tools if isinstance(settings.tools, Sequence) else [settings.tools]
     parts = [label(part) for part in (settings.model, settings.instructions, *tools)]
     signature = one_input(returns, identity.fingerprint(ascii(parts).encode()).hex()[:12])

@@ -73,6 +73,13 @@ class ToolStep(Hooks):
     def shared(self) -> bool:
         return self._tool is not None and self._tool.shared
 
+    def has_had_effects(self) -> bool:
+        """An idempotent handler, such as another agent, may have called steps that are not."""
+        attempt = self._run.frame.attempt
+        with attempt.journal.lock:
+            node = attempt.ledger.tree.keyed.get(self.path)
+            return node is not None and any(each.has_effect for each in node.subtree())
+
     async def prepare(self) -> None:
         """Validate and decide, as far as the log has not already."""
         run, call, tool = self._run, self._call, self._tool
@@ -169,7 +176,8 @@ class ToolStep(Hooks):
                 result = results.rewritten(result, rewritten)
         except Exception as error:
             result = ToolResult(self._failure(frame, error).content, "fatal")
-        return _value(result if tool.idempotent else results.with_caution(result))
+        harmless = tool.idempotent and not (result.is_error and self.has_had_effects())
+        return _value(result if harmless else results.with_caution(result))
 
     async def _tries(self, frame: Frame, tool: Tool) -> Any:
         """The runtime's own tries would end in a failed step; a model is told instead."""

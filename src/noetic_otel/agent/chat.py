@@ -13,7 +13,7 @@ from noetic_otel.agent import events as ev
 from noetic_otel.agent.compaction import SUMMARY_INSTRUCTIONS, SUMMARY_MAX_TOKENS, summary_fault
 from noetic_otel.agent.drafting import DraftWriter
 from noetic_otel.agent.log import message_events
-from noetic_otel.agent.oneshot import chat_call, hear_out
+from noetic_otel.agent.oneshot import REFUSALS, chat_call, hear_out
 from noetic_otel.agent.recovery import terminal_for
 from noetic_otel.agent.run import AgentRun, evaluate
 from noetic_otel.agent.settings import checked_instructions
@@ -127,7 +127,7 @@ class ModelStep(Hooks):
         settings = self._run.settings
         ending = terminal_for(stop.reason, has_calls=bool(reply.tool_calls))
         if ending is not None and ending.outcome == "error":
-            refused = stop.reason in ("refusal", "content_filter")
+            refused = stop.reason in REFUSALS
             raise RunFailure(
                 "model_refused" if refused else "step_failed",
                 ending.message or "",
@@ -135,7 +135,8 @@ class ModelStep(Hooks):
                 code=ending.code,
                 **({"refusal": reply.text} if refused else {}),
             )
-        if ending is not None and ending.outcome == "completed" and settings.format:
+        # call_model has no outcome to give for a reply that was cut short, so that must parse too.
+        if ending and settings.format and (ending.outcome == "completed" or settings.single_turn):
             parse_output(settings.format, reply.text, settings.name)
 
     def on_value(self, frame: Frame, value: Any) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
+from typing import Any
 
 from noetic_otel.errors import UsageError
 
@@ -28,6 +29,15 @@ def one_of(what: str, value: object, known: Collection[str]) -> None:
             f"There is no {what} {value!r}.",
             f"Choose one of: {', '.join(known)}." if known else f"No {what} is declared.",
         )
+
+
+def of_type(kind: Any, **options: object) -> None:
+    for name, value in options.items():
+        if not isinstance(value, kind):
+            wanted = getattr(kind, "__args__", [kind])[0].__name__.replace("Callable", "function")
+            raise UsageError(
+                "INVALID_STEP_OPTIONS", f"{name} is {value!r:.80}.", f"Give a {wanted}."
+            )
 
 
 def names(what: str, values: Iterable[str]) -> tuple[str, ...]:

@@ -5,16 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from noetic_otel.agent import events as ev
-from noetic_otel.agent.checks import at_least, names
+from noetic_otel.agent.checks import at_least, names, of_type
 from noetic_otel.agent.projection import DO_NOT_COMPACT, Item
 from noetic_otel.models.messages import estimate_tokens
+from noetic_otel.models.protocol import Model
 from noetic_otel.models.schema import to_json
-
-if TYPE_CHECKING:
-    from noetic_otel.models.protocol import Model
 
 _KEPT_USER_MESSAGES = 5
 _KEPT_ROUNDS = 4
@@ -87,6 +84,7 @@ class Summaries:
 
     def __post_init__(self) -> None:
         at_least(0, window_tokens=self.window_tokens, keep_tokens=self.keep_tokens)
+        of_type(Model | None, model=self.model)
 
     def due(self, tokens: int, failures: int) -> bool:
         return failures < 3 and 0 <= self.window_tokens - _RESERVED_TOKENS < tokens

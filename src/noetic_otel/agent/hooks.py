@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
+from noetic_otel.agent.checks import of_type
 from noetic_otel.errors import UsageError
 from noetic_otel.runtime.dispatch import resolve
 
@@ -45,6 +46,9 @@ class Hooks:
     """Gets the request's kind and id."""
     on_stop: Callable[[Terminal], None] | None = None
 
+    def __post_init__(self) -> None:
+        of_type(Callable | None, **vars(self))
+
 
 _WATCHERS = ("on_event", "on_pre_compact", "on_post_compact", "on_pause", "on_stop")
 
@@ -73,8 +77,10 @@ class HookChain:
         for hook in self._by_kind[kind]:
             try:
                 hook(*arguments)
-            except Exception:
-                logger.warning("The hook %s raised, and was skipped.", kind, exc_info=True)
+            except Exception as error:
+                raised = type(error).__qualname__
+                logger.warning("The hook %s raised %s, and was skipped.", kind, raised)
+                logger.debug("Its traceback follows.", exc_info=True)
 
     async def rewrite_input(self, content: Any) -> Any:
         for hook in self["on_user_message"]:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from noetic_otel.errors import UsageError, missing_extra
+from noetic_otel.errors import UsageError
 from noetic_otel.models.schema import from_json, json_schema
 
 
@@ -78,11 +78,9 @@ class SchemaInput:
     """A JSON Schema that was given as it is."""
 
     def __init__(self, tool: str, schema: Mapping[str, Any]) -> None:
-        try:
-            import jsonschema
-            import referencing
-        except ImportError as error:
-            raise missing_extra("agent", "A tool with a schema of its own") from error
+        import jsonschema
+        import referencing
+
         try:
             if not isinstance(schema, Mapping) or schema.get("type") != "object":
                 raise jsonschema.SchemaError('its type must be "object"')

@@ -19,7 +19,7 @@ from noetic_otel.agent.hooks import StopAgent, logger, name_of
 from noetic_otel.agent.progress import Invocation, RunProgress
 from noetic_otel.agent.recovery import Action, action_for, next_action, terminal_for
 from noetic_otel.agent.run import AgentRun
-from noetic_otel.agent.scheduling import run_calls
+from noetic_otel.agent.scheduling import run_calls, see_through
 from noetic_otel.conventions import attrs, genai
 from noetic_otel.errors import RunFailure, UsageError
 from noetic_otel.runtime import requests
@@ -130,7 +130,7 @@ class Kernel:
         action, call = next_action(run.log.progress)
         if action is Action.PAUSE_UNCERTAIN:
             doubtful = [c for c in run.current.unanswered if action_for(c) is action]
-            await run_calls(run, self._number, doubtful, in_doubt=True)
+            await see_through(run, self._number, doubtful)
         elif action is Action.ABANDON_DRAFT:
             run.abandon_draft("interrupted")
         elif action in (Action.REPAIR_RESULT, Action.APPLY_RESOLUTION):
@@ -141,6 +141,10 @@ class Kernel:
             assert ending is not None
             await self._end(ending)
         elif run.abort.aborted:
+            # An agent below shares the abort, and must close its own log and its own questions.
+            begun = [call for call in run.current.unanswered if call.execution]
+            below = [c for c in begun if c.name in run.tools and run.tools[c.name]._delegates]
+            await see_through(run, self._number, below)
             await self._end(_ABORTED)
         elif action is Action.CONTINUE:
             await self._turn()
@@ -231,7 +235,9 @@ class Kernel:
         if any(action_for(call) is Action.PAUSE_UNCERTAIN for call in run.current.unanswered):
             return
         if stopped.outcome == "cancelled" if stopped else is_cancellation(error):
-            await self._end(ev.Terminal("aborted", by="parent"))
+            # An answer that has been paid for stands, or the next attempt would ask again.
+            answered = run.current.ending and terminal_for(run.current.ending, has_calls=False)
+            await self._end(answered or ev.Terminal("aborted", by="parent"))
         elif isinstance(error, Exception) and not stopped:
             code = error.details.get("code") if isinstance(error, RunFailure) else None
             message = printable(str(error))
@@ -244,7 +250,10 @@ class Kernel:
         await self._expire_requests(current)
         for call in current.unanswered:
             status = call.execution.status if call.execution else None
-            result = settled_result(call) or _UNFINISHED.get(status, results.NOT_STARTED)
+            if status == "interrupted" and ToolStep(run, self._number, call).has_had_effects():
+                result = results.with_caution(results.CUT_SHORT)
+            else:
+                result = settled_result(call) or _UNFINISHED.get(status, results.NOT_STARTED)
             write_result(run, call, result, is_outcome=status == "interrupted")
         terminal = replace(terminal, turns=len(current.turns), summary_failed=run.summary_failed)
         run.write(terminal)
@@ -252,16 +261,20 @@ class Kernel:
 
     async def _expire_requests(self, progress: RunProgress) -> None:
         run, attempt = self._run, self._run.frame.attempt
+        expired = Decision("expired", "agent", time.time(), "the agent run ended")
         for call in progress.turns[-1].calls if progress.turns else ():
             if call.request is None or not call.awaits_answer:
                 continue
-            request_id = call.request.decision_id
-            decision = Decision("expired", "agent", time.time(), "the agent run ended")
+            request_id, decision = call.request.decision_id, expired
             held = (each for each in attempt.requests.unanswered() if each.id == request_id)
             if request := next(held, None) or attempt.store.get_request(request_id):
                 await run.frame.off_loop(requests.settle, run.frame, request, decision)
                 decision = request.decision or decision
             run.write(decision_event(call, request_id, decision))
+        # Those of steps that a handler called: nothing will come back for their answers.
+        for request in attempt.requests.unanswered():
+            if request.kind == "approval" and run.is_above(request.path):
+                await run.frame.off_loop(requests.settle, run.frame, request, expired)
 
     def _tell_of_pauses(self, already: int) -> None:
         run, attempt = self._run, self._run.frame.attempt

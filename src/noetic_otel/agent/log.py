@@ -137,6 +137,10 @@ def history_events(history: Iterable[Message]) -> list[ev.LogEvent]:
     for message in history:
         if not isinstance(message, Message):
             raise refuse(f"holds a {type(message).__name__}, which is no Message")
+        try:
+            message = msgspec.json.decode(_encode(message), type=Message)
+        except (TypeError, ValueError) as error:
+            raise refuse(f"holds a message that could not be read back ({error})") from error
         if message.role == "tool":
             call = next((call for call in awaited if call[0] == message.call_id), None)
             if call is None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from noetic_otel.agent.checks import names, one_of
+from noetic_otel.agent.checks import names, of_type, one_of
 from noetic_otel.agent.hooks import logger, name_of
 from noetic_otel.errors import UsageError
 from noetic_otel.runtime.dispatch import resolve
@@ -34,6 +34,10 @@ class Policy:
     check: Callable[[str, dict[str, Any]], Any]
     veto_only: bool = False
     """It can deny. Otherwise the call is decided as if this policy were not there."""
+
+    def __post_init__(self) -> None:
+        of_type(str, name=self.name)
+        of_type(Callable, check=self.check)
 
     @classmethod
     def rules(
@@ -70,7 +74,7 @@ class Policy:
 def as_policies(given: Iterable[Policy | Callable[..., Any]]) -> tuple[Policy, ...]:
     """A plain function is a policy with the function's name."""
     policies = []
-    for policy in given:
+    for policy in given if isinstance(given, Iterable) and not isinstance(given, str) else [given]:
         if not (isinstance(policy, Policy) or callable(policy)):
             raise UsageError(
                 "INVALID_STEP_OPTIONS",
@@ -139,7 +143,9 @@ async def _hear(
         if isinstance(answer, Deny):
             return _Heard("deny", by, str(answer.reason))
         one_of("answer", answer, known)
-    except Exception:
-        logger.warning("%s failed on the tool %r, so a person is asked.", by, name, exc_info=True)
+    except Exception as error:
+        raised = type(error).__qualname__
+        logger.warning("%s failed on the tool %r (%s), so a person is asked.", by, name, raised)
+        logger.debug("Its traceback follows.", exc_info=True)
         return _Heard("raised", by)
     return _Heard(answer, by)

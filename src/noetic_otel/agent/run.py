@@ -25,6 +25,8 @@ from noetic_otel.runtime.dispatch import resolve
 from noetic_otel.runtime.frame import Frame
 from noetic_otel.store.records import LogLine, Start
 
+_PLAIN = str.maketrans("#/[]", "@,()")
+
 
 class AgentRun:
     model: Model
@@ -59,7 +61,7 @@ class AgentRun:
         """For every span of this agent run."""
         if session := frame.attempt.run.session_id:
             self.attributes[attrs.CONVERSATION_ID] = session
-        self._key = frame.node.path.lstrip("/") + (f"~{generation}" if generation > 1 else "")
+        self._key = _place_of(frame) + (f"~{generation}" if generation > 1 else "")
         frame.ambient = {**frame.ambient, "agent": settings.name}
 
     async def prepare(self) -> None:
@@ -95,7 +97,8 @@ class AgentRun:
         return node.start if node else None
 
     def is_above(self, path: str) -> bool:
-        node = self.frame.attempt.ledger.tree.keyed.get(path)
+        """Whether the step is one of this agent's calls, or lies under one."""
+        node = self.frame.attempt.ledger.tree.keyed.get("/" + path.split("/")[1])
         return node is not None and any(above is self.frame.node for above in node.ancestors())
 
     def view(self) -> tuple[Message, ...]:
@@ -142,6 +145,16 @@ class AgentRun:
         boundary = self.log.progress.boundary
         self.note(genai.DRAFT_ABANDONED, {"void_from_seq": boundary, "reason": reason})
         self.write(ev.OutputAbandoned(boundary, reason))
+
+
+def _place_of(frame: Frame) -> str:
+    """The step's path, in characters that a key need not escape: people read it in ``pending``."""
+    path = frame.node.path.lstrip("/")
+    calls = [each.call for each in frame.chain() if each.call]
+    names = [call.step.id for call in calls]
+    names += [call.key for call in calls if call.key and not call.positional_key]
+    # Where a user's own names hold those characters, two paths could come out alike.
+    return path if set("@,()") & set("".join(names)) else path.translate(_PLAIN)
 
 
 async def evaluate(setting: Any) -> Any:

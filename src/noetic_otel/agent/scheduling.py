@@ -15,12 +15,8 @@ from noetic_otel.errors import Halt
 _SHARED_AT_ONCE = 4
 
 
-async def run_calls(
-    run: AgentRun, number: int, calls: Sequence[Invocation], *, in_doubt: bool = False
-) -> None:
+async def run_calls(run: AgentRun, number: int, calls: Sequence[Invocation]) -> None:
     """Run the first call, with the shared calls that directly follow it if it is one too."""
-    if in_doubt:
-        return await _ask_about(run, number, calls)
     steps = [ToolStep(run, number, calls[0])]
     for call in calls[1:] if steps[0].shared else ():
         if not (step := ToolStep(run, number, call)).shared:
@@ -34,8 +30,11 @@ async def run_calls(
     return None
 
 
-async def _ask_about(run: AgentRun, number: int, calls: Sequence[Invocation]) -> None:
-    """File every question in one attempt, unanswered ones first, so that nothing runs past one."""
+async def see_through(run: AgentRun, number: int, calls: Sequence[Invocation]) -> None:
+    """Take up calls that had started, whether or not the agent run is aborted.
+
+    Every question is filed in one attempt, unanswered ones first, so that nothing runs past one.
+    """
     waiting = {request.path for request in run.frame.attempt.requests.unanswered()}
     steps = sorted((ToolStep(run, number, c) for c in calls), key=lambda s: s.path not in waiting)
     halt = None

@@ -18,6 +18,7 @@ from noetic_otel.models.schema import OutputFormat
 from noetic_otel.runtime.policy import require_amount
 
 Shortener = Compaction | Microcompaction | Summaries
+_TOOL_HINT = "Decorate a function with @tool. For an agent, give agent.as_tool()."
 
 
 @dataclass(frozen=True)
@@ -88,19 +89,18 @@ class Settings:
                 require_amount(name, getattr(self, name))
         if isinstance(self.stop_sequences, str):
             self.stop_sequences = (self.stop_sequences,)
+        self.stop_sequences = _listed("stop_sequences", self.stop_sequences, str)
         if not isinstance(self.check_delivery, bool):
             self.check_delivery = names("check_delivery", self.check_delivery)
         self.hook_sets = _listed("hooks", self.hooks, Hooks)
         self.shorteners: tuple[Shortener, ...] = _listed("compaction", self.compaction, Shortener)
         self.profiles = _listed("profiles", self.profiles, Profile)
-        self.policy_chain = as_policies(
-            [self.policies] if isinstance(self.policies, Policy) else self.policies
-        )
+        self.policy_chain = as_policies(self.policies)
         self.hook_chain = HookChain(self.hook_sets)
         if self.output is not None:
             self.format = OutputFormat(self.output)
             classes.remember(self.output)
-        if not callable(self.model):
+        if not callable(self.model) or isinstance(self.model, type):
             checked_model(self.model)
         self.names_tools = self.tools != ()
         """It was given ``tools``, even ``[]``, so of a wider pool only those may run."""
@@ -145,7 +145,7 @@ def _listed(what: str, given: Any, kind: Any) -> tuple[Any, ...]:
             raise UsageError(
                 "INVALID_STEP_OPTIONS",
                 f"{what} holds {getattr(item, '__name__', item)!r}, which is no {kinds}.",
-                "Decorate the function with @tool." if kind is Tool else f"Give a {kinds}.",
+                _TOOL_HINT if kind is Tool else f"Give a {kinds}.",
             )
     return items
 

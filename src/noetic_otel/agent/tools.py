@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict, Unpack, o
 import anyio.to_thread
 
 from noetic_otel.agent.adapters import FILES_KEY, SHELL_KEY, Files, Shell
-from noetic_otel.agent.checks import one_of, positive_seconds
+from noetic_otel.agent.checks import of_type, one_of, positive_seconds
 from noetic_otel.agent.content import flat
 from noetic_otel.agent.hooks import logger
 from noetic_otel.agent.inputs import AnnotatedInput, SchemaInput, annotations_of
@@ -181,17 +181,20 @@ class Tool:
         self.name = getattr(handler, "__name__", "") if name is None else name
         require_name("tool name", self.name, "EMPTY_TOOL_NAME")
         one_of("concurrency", concurrency, ("exclusive", "shared"))
-        _check_handler(self.name, handler, retry, timeout)
+        _check_handler(self.name, handler, needs_approval, timeout)
         self.handler = self.__wrapped__ = handler
         self.__name__, self.__doc__ = self.name, handler.__doc__
         self.description = (inspect.getdoc(handler) or "") if description is None else description
         self.idempotent = idempotent
         self.shared = concurrency == "shared"
         self.delivers = delivers
-        for option, given, kind in (("state", state, ToolState), ("ui", ui, ToolUI)):
-            if not isinstance(given, kind | None):
-                hint = f"Write {option}={kind.__name__}(...)."
-                raise UsageError("INVALID_STEP_OPTIONS", f"{option} is {given!r}.", hint)
+        self._delegates = False
+        """It runs an agent, which shares its caller's abort."""
+        # "no" is true, and would take the guard off a side effect.
+        of_type(bool, idempotent=idempotent)
+        of_type(Retry | None, retry=retry)
+        of_type(ToolState | None, state=state)
+        of_type(ToolUI | None, ui=ui)
         self.state = state and replace(state, id=state.id or self.name)
         self.ui = ui
         self._needs_approval = needs_approval
@@ -369,11 +372,11 @@ def _is_async(handler: Callable[..., Any]) -> bool:
     )
 
 
-def _check_handler(name: str, handler: Any, retry: object, timeout: float | None) -> None:
+def _check_handler(name: str, handler: Any, needs_approval: Any, timeout: float | None) -> None:
     if timeout is not None:
         positive_seconds(timeout=timeout)
-    if not isinstance(retry, Retry | None):
-        problem = f"retry is {retry!r}.", "Write retry=Retry(max_attempts=3)."
+    if callable(needs_approval) and _is_async(needs_approval):
+        problem = f"needs_approval of {name} is async.", "Write it with def, or use a policy."
     elif timeout is not None and not _is_async(handler):
         problem = f"{name} has a timeout, but a def cannot be stopped.", "Make it an async def."
     else:

@@ -16,7 +16,7 @@ from noetic_otel.conventions.span import CLIENT
 from noetic_otel.errors import UsageError
 from noetic_otel.models.events import ModelEvent, Stop, TokenUsage
 from noetic_otel.models.hosted import host_and_port
-from noetic_otel.models.prices import Price, listed_cost
+from noetic_otel.models.prices import Price, checked_prices, listed_cost
 from noetic_otel.models.protocol import Model, ModelRequest
 from noetic_otel.models.schema import to_json
 from noetic_otel.runtime.definition import Call, Definition
@@ -44,7 +44,7 @@ class TheirModel(Model):
     ) -> None:
         self.name = printable(str(name or "unknown"))[:200]
         self.provider = provider
-        self.prices = prices or {}
+        self.prices = checked_prices(prices)
         self._url = str(url or "")
         with contextlib.suppress(UsageError):
             self.server = host_and_port(self._url)

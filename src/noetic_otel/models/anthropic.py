@@ -143,7 +143,8 @@ def _messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
     for message in messages:
         blocks = _blocks(message.content)
         if message.role == "assistant":
-            blocks[:0] = map(_thought, message.thoughts)
+            # The API refuses a message that ends in thinking, as one that was cut short may.
+            blocks[:0] = map(_thought, message.thoughts if blocks or message.tool_calls else ())
             for call in message.tool_calls:
                 call_id = re.sub(r"[^A-Za-z0-9_-]", "_", call.call_id) or "call"
                 while call_id in taken:
@@ -159,6 +160,8 @@ def _messages(messages: Sequence[Message]) -> list[dict[str, Any]]:
                 "tool_use_id": ids.popleft() if ids else message.call_id,
                 "is_error": message.is_error,
             }
+            if message.is_error and not blocks:
+                blocks = _blocks("The call failed.")  # It refuses an empty error too.
             blocks = [{**result, "content": blocks} if blocks else result]
         role = "assistant" if message.role == "assistant" else "user"
         if written and written[-1]["role"] == role:

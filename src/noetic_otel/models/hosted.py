@@ -15,7 +15,7 @@ import anyio.lowlevel
 
 from noetic_otel.errors import UsageError
 from noetic_otel.models.events import TokenUsage
-from noetic_otel.models.prices import Price, listed_cost
+from noetic_otel.models.prices import Price, checked_prices, listed_cost
 from noetic_otel.models.protocol import Model, checked_name
 
 
@@ -33,7 +33,7 @@ class HostedModel(Model):
         self.name = checked_name(name)
         self.server = host_and_port(url)
         self.provider = provider or self.provider
-        self.prices = dict(prices or {})
+        self.prices = checked_prices(prices)
         self._url = url
         self._priced_as = provider
         self._params = dict(params or {})

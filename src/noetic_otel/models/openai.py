@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from collections.abc import AsyncIterator, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     import openai
 
 _OFFICIAL_URL = "https://api.openai.com/v1"
+_LONGEST_CALL_ID = 40
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _ERROR_CODES = {
     "insufficient_quota": "quota",
@@ -101,8 +103,11 @@ class OpenAIModel(HostedModel):
             yield event
 
     def _body(self, request: ModelRequest) -> dict[str, Any]:
+        messages = list(_messages(request))
+        if self._official:
+            _shorten_ids(messages)
         body: dict[str, Any] = {
-            "messages": list(_messages(request)),
+            "messages": messages,
             # OpenAI's newer models refuse the old name, and not every copy knows the new one.
             "max_completion_tokens" if self._official else "max_tokens": request.max_tokens,
             "temperature": request.temperature,
@@ -116,7 +121,11 @@ class OpenAIModel(HostedModel):
                     "function": {
                         "name": wire_name(tool.name),
                         "description": tool.description,
-                        "parameters": tool.schema,
+                        # OpenAI refuses an object with no properties, as MCP servers may list.
+                        "parameters": {
+                            **tool.schema,
+                            "properties": tool.schema.get("properties", {}),
+                        },
                     },
                 }
                 for tool in request.tools
@@ -161,6 +170,15 @@ def _assistant(message: Message) -> dict[str, Any]:
             for call in message.tool_calls
         ]
     return written
+
+
+def _shorten_ids(messages: list[dict[str, Any]]) -> None:
+    """A call's id from another provider or an outside agent may be longer than OpenAI takes."""
+    for message in messages:
+        calls = ((call, "id") for call in message.get("tool_calls", ()))
+        for holder, key in ((message, "tool_call_id"), *calls):
+            if len(given := holder.get(key) or "") > _LONGEST_CALL_ID:
+                holder[key] = "call_" + hashlib.sha256(given.encode()).hexdigest()[:24]
 
 
 def _content(content: Content) -> str | list[dict[str, Any]]:

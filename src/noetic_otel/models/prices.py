@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 from msgspec import Struct
 
@@ -40,6 +41,15 @@ class Price(Struct, frozen=True):
             + written * (self.input if self.cache_write is None else self.cache_write)
             + usage.output_tokens * self.output
         ) / 1e6
+
+
+def checked_prices(prices: Mapping[str, Price] | None) -> dict[str, Price]:
+    """A bad table would otherwise fail a call only once it had been paid for."""
+    table = prices or {}
+    if not isinstance(table, Mapping) or not all(isinstance(p, Price) for p in table.values()):
+        hint = "Give a Price for each model's name, as in {name: Price(input=1, output=4)}."
+        raise UsageError("INVALID_LIMIT", f"The prices are {prices!r:.80}.", hint)
+    return dict(table)
 
 
 def listed_cost(usage: TokenUsage, model: str, *, provider: str | None, url: str) -> float | None:

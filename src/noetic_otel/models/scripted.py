@@ -13,7 +13,7 @@ import anyio
 from noetic_otel.errors import UsageError
 from noetic_otel.models import events as ev
 from noetic_otel.models.messages import ToolCall, estimate_tokens, tokens_in
-from noetic_otel.models.prices import Price
+from noetic_otel.models.prices import Price, checked_prices
 from noetic_otel.models.protocol import Model, ModelRequest, checked_name
 from noetic_otel.models.schema import to_json
 
@@ -60,7 +60,7 @@ class ScriptedModel(Model):
         price: Price | None = None,
     ) -> None:
         self.name = checked_name(name)
-        self.prices = {name: price} if price else {}
+        self.prices = checked_prices({name: price} if price else None)
         self.requests: list[ModelRequest] = []
         """The latest 200 requests, oldest first."""
         self._script = [script] if isinstance(script, str) else script

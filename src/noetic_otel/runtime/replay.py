@@ -28,7 +28,9 @@ def servable(parent: Frame, call: Call, node: Node) -> Entry | None:
     assert start is not None
     if not call.durable or (call.arguments.opaque and call.key is None):
         return None
-    if start.receipt is not None and (start.guarded or start.version == step.version):
+    # A harmless step's receipt stands against retention, not against a retry.
+    kept = start.version == step.version and (node.keyed or not node.repeat)
+    if start.receipt is not None and (start.guarded or kept):
         inherited = start.receipt.attempt < parent.attempt.run.attempt and not node.keyed
         return None if start.guarded and inherited and parent.ambiguous else start.receipt
     if start.guarded and start.fate not in FINISHED:

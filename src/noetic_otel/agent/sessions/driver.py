@@ -11,8 +11,9 @@ import anyio.lowlevel
 import anyio.to_thread
 
 from noetic_otel.agent.hooks import logger
+from noetic_otel.agent.log import EventLog
 from noetic_otel.agent.sessions.queue import Ended, OpenTurn, Queue
-from noetic_otel.agent.sessions.turn import TurnStep
+from noetic_otel.agent.sessions.turn import TurnStep, log_name
 from noetic_otel.errors import RunFailure, RunPaused, StoreError, UsageError
 from noetic_otel.runtime.live import EventFeed
 from noetic_otel.store.records import Usage
@@ -165,14 +166,31 @@ class Driver:
         """Raises an error that is no end of the turn."""
         run_id = step.turn.run_id
         kind = error.kind if isinstance(error, RunFailure) else "step_failed"
-        closed = isinstance(error, UsageError) and error.code == "RUNTIME_CLOSED"
+        code = error.code if isinstance(error, UsageError) else None
+        if code == "RUN_ARGUMENTS_CHANGED" and not step.began:
+            raise UsageError(
+                code,
+                f"The turn {run_id!r} is open, and an agent with another name began it.",
+                "Open the session with that agent until the turn ends, or cancel that run. The"
+                " queue is kept.",
+            ) from error
+        closed = code == "RUNTIME_CLOSED"
         if closed or isinstance(error, StoreError) or kind in _NOT_THE_TURNS_FAULT:
             raise error
         if kind == "cancelled":
             return Ended(run_id, "aborted", step.usage)
         self.failure = run_id, error
         message = error.message if isinstance(error, RunFailure) else str(error)
-        return Ended(run_id, "error", step.usage, error=(kind, printable(message[:2000])))
+        failure = kind, printable(message[:2000])
+        unheard = await self.stored(self._unheard, step.turn)
+        return Ended(run_id, "error", step.usage, error=failure, unheard=unheard)
+
+    def _unheard(self, turn: OpenTurn) -> int:
+        runs = EventLog.read(self._runtime._store, log_name(self._thread_id)).progress.runs
+        own = [run for run in runs if run.owner and run.owner.run_id == turn.run_id]
+        left = len(turn.inputs) + len(turn.joined) - sum(run.inputs for run in own)
+        # Once the agent has begun, the next input is one that a hook raised on, and would again.
+        return max(left - bool(own), 0)
 
     async def _end(self, turn: OpenTurn, ended: Ended) -> None:
         await self.stored(self.queue.end, turn, ended)

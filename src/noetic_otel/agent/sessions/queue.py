@@ -54,6 +54,8 @@ class Ended(Struct, frozen=True, tag="ended", omit_defaults=True):
     view_tokens: dict[str, int] = {}
     error: tuple[str, str] | None = None
     """The failure's kind and message."""
+    unheard: int = 0
+    """How many of its last inputs never reached the conversation. The next turn has them first."""
 
 
 Record = Sent | Started | Joined | Stopped | Ended
@@ -65,14 +67,22 @@ class OpenTurn:
     number: int
     run_id: str
     opening: list[Sent]
+    carried: list[Sent]
+    """What the turn before failed too early to hear. These set no options."""
     joined: list[Sent] = field(default_factory=list)
     stopped: bool = False
+
+    @property
+    def inputs(self) -> list[Sent]:
+        """Those that it starts with."""
+        return self.carried + self.opening
 
 
 class Queue:
     def __init__(self, store: Store, thread_id: str) -> None:
         self.waiting: dict[int, Sent] = {}
         self.turn: OpenTurn | None = None
+        self.unheard: list[Sent] = []
         self.last: Ended | None = None
         self.turns = 0
         self.usage = Usage()
@@ -109,7 +119,8 @@ class Queue:
             case Started():
                 self.turns += 1
                 taken = [self.waiting[number] for number in record.messages]
-                self.turn = OpenTurn(self.turns, record.run_id, taken)
+                self.turn = OpenTurn(self.turns, record.run_id, taken, self.unheard)
+                self.unheard = []
                 self._remove(record.messages)
             case Joined() if self.turn:
                 self.turn.joined += [self.waiting[number] for number in record.messages]
@@ -117,6 +128,8 @@ class Queue:
             case Stopped() if self.turn:
                 self.turn.stopped = True
             case Ended():
+                if self.turn and record.unheard:
+                    self.unheard = (self.turn.inputs + self.turn.joined)[-record.unheard :]
                 self.last, self.usage, self.turn = record, self.usage + record.usage, None
         self._length = seq + 1
 

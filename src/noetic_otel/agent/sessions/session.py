@@ -5,18 +5,19 @@ from __future__ import annotations
 import contextlib
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Self, Unpack
+from typing import Any, Literal, Self, Unpack
 
 import anyio
 import msgspec
 from anyio.abc import TaskGroup
 
 from noetic_otel.agent.agent import Agent, inputs_of
-from noetic_otel.agent.checks import one_of
+from noetic_otel.agent.checks import of_type, one_of
 from noetic_otel.agent.context.cells import Whose
 from noetic_otel.agent.context.layer import Layer, checked_layers
 from noetic_otel.agent.context.step import ContextOptions, Surroundings
 from noetic_otel.agent.context.view import View
+from noetic_otel.agent.hooks import logger
 from noetic_otel.agent.log import EventLog
 from noetic_otel.agent.sessions import transcript
 from noetic_otel.agent.sessions.driver import Driver
@@ -24,13 +25,11 @@ from noetic_otel.agent.sessions.queue import Mode, OpenTurn, Sent
 from noetic_otel.agent.sessions.turn import TurnStep, log_name
 from noetic_otel.errors import RunFailure, UsageError
 from noetic_otel.models.messages import Content, Message
+from noetic_otel.runtime.core import Runtime
 from noetic_otel.runtime.definition import require_name
 from noetic_otel.runtime.live import LiveEvent
+from noetic_otel.runtime.policy import Budget
 from noetic_otel.store.records import Usage
-
-if TYPE_CHECKING:
-    from noetic_otel.runtime.core import Runtime
-    from noetic_otel.runtime.policy import Budget
 
 _LONGEST_THREAD = 100
 
@@ -85,6 +84,8 @@ class Session:
         budget: Budget | None = None,
         **options: Unpack[ContextOptions],
     ) -> None:
+        of_type(Runtime, runtime=runtime)
+        of_type(Budget | None, budget=budget)
         if not isinstance(agent, Agent):
             hint = "Give an Agent. It can run any other step as a tool."
             raise UsageError("NO_STEP_CONFIGURED", f"The session's agent is {agent!r}.", hint)
@@ -145,7 +146,8 @@ class Session:
     @property
     def queued(self) -> tuple[Content, ...]:
         """The messages that no turn has taken, in the order in which the next will."""
-        return tuple(sent.content for _, sent in self._queue.in_order())
+        waiting = [sent for _, sent in self._queue.in_order()]
+        return tuple(sent.content for sent in self._queue.unheard + waiting)
 
     @property
     def usage(self) -> Usage:
@@ -203,6 +205,12 @@ class Session:
         """
         driver = self._driver
         self._wake()
+        if self._tasks is None and not self._queue.is_drained:
+            logger.warning(
+                "The session %r is not open here, so this waits for another process to answer."
+                " To run its turns here, use `async with session:`.",
+                self.thread_id,
+            )
         await self._settle()
         if not self._queue.is_drained and (obstacle := driver.stuck or driver.paused):
             raise obstacle
@@ -275,7 +283,7 @@ class Session:
         await self._driver.stored(self._queue.refresh)
         waiting = [sent for _, sent in self._queue.in_order()]
         first = waiting[0] if waiting else Sent("", resource_id=self.resource_id)
-        contents = [each.content for each in waiting] + [i.content for i in inputs_of(message)]
+        contents = [*self.queued, *(given.content for given in inputs_of(message))]
         log = await self._driver.stored(self.log)
         messages = (*log.messages(), *(Message("user", content) for content in contents))
         whose = Whose(self._store, self.thread_id, first.resource_id)

@@ -57,6 +57,10 @@ class TurnStep(Extension):
         self._told = -1
 
     @property
+    def began(self) -> bool:
+        return self._top is not None
+
+    @property
     def usage(self) -> Usage:
         """Replayed steps included, so it is the whole turn's however many attempts that took."""
         return self._top.usage if self._top else Usage()
@@ -78,7 +82,7 @@ class TurnStep(Extension):
         resumed = attempt.run.attempt > 1
         facts = {"turn": self.turn.number, "run_id": attempt.run.run_id, "resumed": resumed}
         self._feed.publish(self._agent.name, "turn_started", facts)
-        inputs = [UserInput(sent.content) for sent in opening]
+        inputs = [UserInput(sent.content) for sent in self.turn.inputs]
         async with self._surroundings.holding(frame, self._layers):
             result = await self._agent._run_on(
                 self._log, inputs, abort=self.abort, extensions=[self]
@@ -96,11 +100,11 @@ class TurnStep(Extension):
     async def opened(self, run: AgentRun) -> None:
         # A kill may have come between the two, and an abort would now pass them by.
         heard = sum(each.inputs for each in run.own_runs())
-        if heard >= len(self.turn.opening) and not (run.current.terminal or run.current.unanswered):
+        if heard >= len(self.turn.inputs) and not (run.current.terminal or run.current.unanswered):
             await self._add_joined(run)
 
     async def _add_joined(self, run: AgentRun) -> None:
-        heard = sum(each.inputs for each in run.own_runs()) - len(self.turn.opening)
+        heard = sum(each.inputs for each in run.own_runs()) - len(self.turn.inputs)
         for sent in self.turn.joined[heard:]:
             await run.add_input(UserInput(sent.content))
             run.frame.span.event(conventions.INJECTED, {})

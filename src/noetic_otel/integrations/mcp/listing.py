@@ -81,7 +81,8 @@ async def _pages(client: Client) -> dict[str, types.Tool]:
         seen.add(cursor)
         page = await client.list_tools(cursor=cursor)
         found |= {listed.name: listed for listed in page.tools}
-        if (cursor := page.next_cursor) is None:
+        # An empty cursor is a cursor, but some servers end their list with one.
+        if (cursor := page.next_cursor) is None or (cursor == "" and cursor in seen):
             return found
     raise ValueError("its pages go round in a circle")
 
