@@ -155,6 +155,22 @@ def test_nor_does_one_that_always_draws_a_500(store, receiver, caplog, monkeypat
     assert (store.counts().unsent, store.counts().refused) == (0, len(bad))
 
 
+def test_a_trace_that_always_draws_a_500_waits_and_holds_up_no_other(store, receiver, monkeypatch):
+    monkeypatch.setattr(shipper, "pause_after", lambda *_: 0.01)
+    cursed = [make_span() for _ in range(8)]
+    for span in cursed:
+        span.trace_id = "cd" * 16
+    add_run(store, "a", cursed)
+    spans = add_run(store, "b", 8)
+    receiver.refuse, receiver.refusal = lambda span: span.trace_id == "cd" * 16, 500
+    export = Export(store)
+    receiver.wait_for(lambda arrived: len(arrived) >= 8)
+    receiver.refuse = None
+    export.close()
+    assert (ids(receiver.spans)[:8], store.counts().refused) == (ids(spans), 0)
+    assert set(ids(receiver.spans)) == set(ids(spans + cursed))
+
+
 @pytest.mark.parametrize("answers", [[500] * 60, [500, 500, 500, 500, 500, 200] * 12])
 def test_a_server_that_fails_of_itself_costs_no_span(store, receiver, monkeypatch, answers):
     monkeypatch.setattr(shipper, "pause_after", lambda *_: 0)

@@ -166,6 +166,12 @@ class Shipper:
                 self._due[parcel.run_id] = self._due.pop(parcel.run_id)
             else:
                 del self._due[parcel.run_id]
+        if delivery.failure is not None and delivery.failure.stumbled:
+            # The endpoint may fail on every span of one run, which must then not go first again.
+            for parcel in parcels:
+                if parcel.spans and marks[parcel.run_id] != parcel.end:
+                    self._due[parcel.run_id] = self._due.pop(parcel.run_id)
+                    break
 
     def _trouble(self, subject: str) -> str:
         failure = self._failure or Reply("busy", "no answer in time")

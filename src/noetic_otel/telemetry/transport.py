@@ -247,7 +247,7 @@ def _grpc_fault(error: Any) -> Reply:
     if code in ("UNAUTHENTICATED", "PERMISSION_DENIED", "UNIMPLEMENTED", "NOT_FOUND"):
         return Reply("misdirected", detail)
     wait = _retry_delay(error.trailing_metadata() or ())
-    stumbled = code in ("INTERNAL", "UNKNOWN") and not wait
+    stumbled = code in ("INTERNAL", "UNKNOWN", "FAILED_PRECONDITION", "ALREADY_EXISTS") and not wait
     return Reply("busy", detail, retry_after=wait, stumbled=stumbled)
 
 
