@@ -1,7 +1,7 @@
 # Comparisons with other runtimes, and the measurements of scale. See docs/performance.md.
 PEERS := .cache/bench/venv
 
-.PHONY: bench bench-scale
+.PHONY: bench bench-scale bench-viewer
 
 # ROWS chooses rows and passes options, as in `make bench ROWS="chain resume --rounds 9"`.
 bench: $(DEV) $(PEERS)/.installed postgres-server
@@ -11,6 +11,10 @@ bench-scale: $(DEV)
 	$(BIN)/python benchmarks/schedule.py
 	$(BIN)/python benchmarks/agent_growth.py
 	$(BIN)/python benchmarks/archive.py
+	$(BIN)/python benchmarks/spawn.py
+
+bench-viewer: $(DEV) chromium
+	$(BIN)/python -m benchmarks.viewer
 
 $(PEERS)/.installed: benchmarks/compare/requirements.txt | $(BIN)/python
 	$(BIN)/python -m venv $(PEERS)

@@ -25,21 +25,18 @@ from benchmarks.compare.bench import CACHE, PEERS_PYTHON, ROOT, Bench, peer_vers
 
 def compare(bench: Bench, row: rows.Row, options: argparse.Namespace) -> dict[str, Any]:
     settings = row.settings | {"url": row.postgres or None}
-    large = [
-        who
-        for who in row.contenders
-        if row.scales and (who.goal is not None or (options.large_peers and not who.is_ours))
-    ]
+    large = [who for who in row.contenders if who.goal or (options.large_peers and not who.is_ours)]
+    large_rounds = min(row.large_rounds, options.large_rounds)
     samples: dict[str, dict[str, list[Any]]] = {
         who.label: {"usual": [], "large": []} for who in row.contenders
     }
     # The large trials lie in the middle, between those that they are compared with.
-    first_large = (options.rounds - options.large_rounds) // 2
+    first_large = (options.rounds - large_rounds) // 2
     for number in range(options.rounds):
         turn = number % len(row.contenders)
         for who in row.contenders[turn:] + row.contenders[:turn]:
             samples[who.label]["usual"].append(bench.measure(who, row.size, settings))
-            if who in large and first_large <= number < first_large + options.large_rounds:
+            if who in large and first_large <= number < first_large + large_rounds:
                 samples[who.label]["large"].append(bench.measure(who, row.size * 10, settings))
     return report.summarise(row, samples)
 
@@ -73,7 +70,9 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.compare", description=__doc__)
     parser.add_argument("rows", nargs="*", help=f"any of: {', '.join(known)}; by default all")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--large-rounds", type=int, default=3, help="at ten times the size")
+    parser.add_argument(
+        "--large-rounds", type=int, default=3, help="at most, at ten times the size"
+    )
     parser.add_argument("--large-peers", action="store_true", help="the peers at that size too")
     parser.add_argument("--output", type=Path, default=CACHE, help="the folder for the results")
     options = parser.parse_args()

@@ -31,8 +31,8 @@ class Row:
     size: int
     contenders: list[Contender]
     settings: dict[str, Any] = field(default_factory=dict)
-    scales: bool = True
-    """It is also measured at ten times the size."""
+    large_rounds: int = 3
+    """How often it is also measured at ten times the size."""
     postgres: bool = False
 
 
@@ -40,8 +40,8 @@ def ours(job: str, goal: float | None, note: str = "", **settings: Any) -> Conte
     return Contender(f"{OURS}, {note}" if note else OURS, "ours", job, goal, settings=settings)
 
 
-def dbos(job: str, note: str = "") -> Contender:
-    return Contender(f"DBOS, {note}" if note else "DBOS", "with_dbos", job)
+def dbos(job: str) -> Contender:
+    return Contender("DBOS", "with_dbos", job)
 
 
 def langgraph(job: str) -> list[Contender]:
@@ -89,15 +89,15 @@ ROWS = {
     ),
     "agent": Row("An agent's turn, in a run of 100", "turn", 100, _AGENTS),
     "short-agent": Row(
-        "An agent's turn, in runs of 10", "turn", 100, _AGENTS, {"runs": 10}, scales=False
+        "An agent's turn, in runs of 10", "turn", 100, _AGENTS, {"runs": 10}, large_rounds=0
     ),
     "audit": Row(
         "Auditing a trace file", "span", 100_000,
         [
             Contender(OURS, "archive", "audit", 1),
-            Contender("json.loads and a walk, by line", "archive", "lines"),
-            Contender("json.loads of it all, then a walk", "archive", "whole"),
+            Contender("json.loads and a walk", "archive", "lines"),
         ],
+        large_rounds=1,
     ),
     "import": Row(
         "Import and first step", "process", 1,
@@ -106,22 +106,22 @@ ROWS = {
             Contender("LangGraph, graph", "with_langgraph", "first_step"),
             dbos("first_step"),
         ],
-        scales=False,
+        large_rounds=0,
     ),
     "postgres": Row(
         "A step on PostgreSQL, one run", "step", 500,
         [ours("many_runs", 2), dbos("many_runs")],
         postgres=True,
     ),
-    "postgres-8": Row(
-        "A step on PostgreSQL, 8 runs at once", "step", 800,
-        [
-            ours("many_runs", 2, "threads"),
-            ours("many_async_runs", 2, "async"),
-            dbos("many_runs", "threads"),
-            dbos("many_async_runs", "async"),
-        ],
-        {"runs": 8}, scales=False, postgres=True,
+    "postgres-threads": Row(
+        "A step on PostgreSQL, 8 runs in threads", "step", 800,
+        [ours("many_runs", 2), dbos("many_runs")],
+        {"runs": 8}, large_rounds=0, postgres=True,
+    ),
+    "postgres-async": Row(
+        "A step on PostgreSQL, 8 async runs", "step", 800,
+        [ours("many_async_runs", 2), dbos("many_async_runs")],
+        {"runs": 8}, large_rounds=0, postgres=True,
     ),
 }  # fmt: skip
 

@@ -3,12 +3,13 @@ import sqlite3
 import stat
 import subprocess
 import sys
+import threading
 from contextlib import closing
 
 import pytest
 
 from noetic_otel.errors import StoreError, UsageError
-from noetic_otel.store import open_store, schema, sqlite
+from noetic_otel.store import open_store, schema, sqlite, write_behind
 from noetic_otel.store.records import Commit, Entry, LogLine, Run, Start, Tally
 from noetic_otel.store.writer import put_value
 from tests.support.stored import add_run, ids, make_span
@@ -262,3 +263,23 @@ def test_an_id_with_no_encoding_is_refused(store):
     with pytest.raises(StoreError, match="STORE_VALUE_INVALID"):
         store.create_run(Run("half \ud800", "main", "digest"))
     assert store.list_runs() == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux writes behind")
+def test_the_log_is_synced_in_the_background_and_no_commit_waits(path, monkeypatch):
+    synced, entered, released = [], threading.Event(), threading.Event()
+
+    def slow_sync(file):
+        synced.append(file.name)
+        entered.set()
+        released.wait(60)
+
+    monkeypatch.setattr(os, "fdatasync", slow_sync)
+    with closing(open_store(path)) as store:
+        store.create_run(Run("a", "main", "digest"))
+        writer = store.acquire("a")
+        for _ in range(3 * write_behind.EVERY_COMMITS):
+            writer.commit(Commit(spans=[make_span()]))
+        assert entered.wait(60)
+        released.set()
+    assert synced == [f"{path.resolve()}-wal"]

@@ -28,6 +28,7 @@ from noetic_otel.store.database import (
 from noetic_otel.store.presence import FilePresence
 from noetic_otel.store.protocol import Durability
 from noetic_otel.store.rows import name_text, unencodable
+from noetic_otel.store.write_behind import WriteBehind
 
 MEMORY: Final = ":memory:"
 APPLICATION_ID: Final = int.from_bytes(b"Noet")
@@ -52,6 +53,7 @@ class SqliteDatabase:
         self._files = FilePresence(self._path and f"{self._path}-live", like=self._path)
         self.presence: Presence = self._files
         self._full = durability == "full"
+        self._behind = WriteBehind(f"{self._path}-wal") if self._path and not self._full else None
         self._lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
         self._closed = False
@@ -95,6 +97,8 @@ class SqliteDatabase:
                     self._settle(sync)
             except _DRIVER_ERRORS as error:
                 raise self._translate(error) from error
+            if self._behind is not None:
+                self._behind.committed(sync)
 
     def lock_name(self, query: Query, name: str) -> None:
         """A write transaction already has the whole file."""
@@ -219,7 +223,7 @@ class SqliteDatabase:
             ) from error
         # SQLite would take a file of one byte for an empty database, and overwrite it.
         if not os.path.isfile(path) or 0 < size < _SMALLEST_DATABASE:
-            raise self._not_a_store("a folder" if os.path.isdir(path) else "no SQLite database")
+            raise self._not_a_store("a folder" if os.path.isdir(path) else "another kind of file")
 
     def _prepare_tables(self, create: bool) -> bytes:
         with self.read() as query:
@@ -277,7 +281,7 @@ class SqliteDatabase:
             return log_conflict()
         number = getattr(error, "sqlite_errorcode", 0) & 0xFF
         if number == sqlite3.SQLITE_NOTADB:
-            return self._not_a_store("no SQLite database")
+            return self._not_a_store("another kind of file")
         code, state, hint = _FAULTS.get(number, _OTHER_FAULT)
         return StoreError(code, f"The store {self.location} {state} ({error}).", hint)
 
