@@ -194,14 +194,14 @@ def test_a_tick_whose_charge_outlived_it_is_in_no_later_ticks_way(lab):
         if lab.notes:
             await asyncio.sleep(0.1)
         lab.die(len(lab.notes) == 2)
-        if len(lab.notes) == 3:
-            raise UsageError("ENOUGH", "Three bills are out.", "Stop.")
+        if len(lab.notes) == 4:
+            raise UsageError("ENOUGH", "Four bills are out.", "Stop.")
         await asyncio.gather(bill(), check())
 
     lab.kill(billing := schedule("billing", tick, interval=0), None)
     with pytest.raises(UsageError, match="ENOUGH"):
         lab.run(billing, None)
-    assert len(lab.notes) == 3
+    assert len(lab.notes) == 4
 
 
 def test_a_store_that_cannot_be_asked_for_an_answer_leaves_no_step_open(lab, monkeypatch):
