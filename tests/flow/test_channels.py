@@ -4,7 +4,7 @@ import threading
 import anyio
 import pytest
 
-from noetic_otel import RunFailure, UsageError, channel, current_run, step
+from noetic_otel import RunFailure, StoreError, UsageError, channel, current_run, step
 from noetic_otel.conventions import attrs
 from tests.support.lab import gather
 
@@ -354,3 +354,20 @@ def test_a_message_with_no_encoding_is_delivered_but_its_sender_is_not_recorded(
 
     assert lab.run(main)
     assert lab.values(attrs.LEDGER_OUTCOME) == ["recorded", "unserialisable"]
+
+
+def test_a_shared_message_that_cannot_be_stored_is_still_received(lab, monkeypatch, caplog):
+    jobs = channel("jobs", shared=True)
+
+    def full(*_):
+        raise StoreError("STORE_FULL", "The disk is full.", "Free some space.")
+
+    @root
+    async def main():
+        await jobs.send(1)
+        return await jobs.recv()
+
+    with lab.runtime() as runtime:
+        monkeypatch.setattr(runtime._store, "send", full)
+        assert runtime.run_sync(main) == 1
+    assert "A resume will lack a message" in caplog.text

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from typing import TYPE_CHECKING
 
-from noetic_otel.errors import UsageError
+from noetic_otel.errors import StoreError, UsageError
 from noetic_otel.ledger import values
 from noetic_otel.ledger.identity import fingerprint
 from noetic_otel.runtime.live import EventFeed
@@ -15,6 +16,8 @@ from noetic_otel.store.records import LogLine, Message
 
 if TYPE_CHECKING:
     from noetic_otel.runtime.attempt import Attempt
+
+log = logging.getLogger("noetic_otel")
 
 CLOSING = ("completed", "failed", "cancelled")
 """The statuses that close a run's channels."""
@@ -107,10 +110,15 @@ class Port:
 
     def keep(self, letter: Letter) -> None:
         """Store what the run took from a shared queue, for its own resume to take again."""
-        if letter.encoded is not None:
-            letter.number = self.store.send(
-                self.run_id, TAKEN + letter.channel, letter.encoded
-            ).number
+        if letter.encoded is None:
+            return
+        try:
+            kept = self.store.send(self.run_id, TAKEN + letter.channel, letter.encoded)
+        except StoreError as error:
+            # The message has left the queue, so its receiver must get it all the same.
+            log.warning("A resume will lack a message taken from %r: %s", letter.channel, error)
+        else:
+            letter.number = kept.number
 
     def close(self) -> None:
         with self.memory:
