@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 from noetic_otel import current_run, loop, step, until
+from noetic_otel.sources import problems
 from tests.support.command import command
 from tests.support.traces import attempt, die, spend, stored_spans
 
@@ -170,3 +171,26 @@ def test_diff_does_not_compare_digests_of_different_stores(tmp_path):
         command("export", "--store", tmp_path / f"{run_id}.db", "-o", tmp_path / run_id)
     found = command("diff", "a", "b", "--from", tmp_path / "a", "--from", tmp_path / "b", "--json")
     assert (found.json["values_compared"], found.json["first_divergence"]) == (False, None)
+
+
+def test_check_does_not_pass_a_source_that_may_have_lost_a_whole_run(fleet, tmp_path):
+    command("export", "clean", "--store", fleet, "-o", archive := tmp_path / "archive.jsonl")
+    assert command("check", "--from", archive).status == 0
+    archive.write_bytes(b'{"resourceSpans":[{"reso' + archive.read_bytes())
+    done = command("check", "--from", archive, "--json")
+    assert (done.status, done.json["unproven"][0]["run_id"]) == (3, "*")
+    assert command("check", "clean", "--from", archive).status == 0
+
+
+def test_with_no_run_named_the_limit_on_spans_is_for_the_whole_source(fleet, monkeypatch):
+    monkeypatch.setattr(problems, "MAX_RUN_SPANS", 20)
+    done = command("runs", "--from", fleet.with_name("all.jsonl"))
+    assert (done.status, "Name one run" in done.err) == (2, True)
+    assert command("show", "failed", "--from", fleet.with_name("all.jsonl")).status == 0
+
+
+@pytest.mark.parametrize("name", ["export", "report"])
+def test_the_file_being_read_is_never_the_output(name, fleet):
+    before = (archive := fleet.with_name("all.jsonl")).read_bytes()
+    assert "OUTPUT_IS_SOURCE" in command(name, "clean", "--from", archive, "-o", archive).err
+    assert archive.read_bytes() == before

@@ -115,7 +115,7 @@ def test_cancel_stops_a_live_run_in_another_process(processes, runtime, store):
     flags = "--run-id", "job", "--store", store, "--capture-content"
     process = processes.command("run", f"{JOBS}:async_root", "false", *flags)
     wait_until(lambda: "holding" in jobs.notes())
-    done = command("cancel", "job", "--reason", "wrong customer", "--wait", 60)
+    done = command("cancel", "job", "--reason", "wrong customer", "--timeout", 60)
     assert done[:2] == (0, "Cancelled run job.\n")
     assert (process.wait(60), "wrong customer" in process.said()) == (5, True)
     assert outcomes(runtime._store, "job") == ["cancelled"]
@@ -130,7 +130,7 @@ def test_cancel_lets_a_side_effect_finish_and_the_first_reason_stands(runtime):
         while "holding" not in jobs.notes():
             await asyncio.sleep(0.01)
         assert runtime.cancel("job", reason="one") == "running"
-        assert command("cancel", "job", "--reason", "two", "--wait", 0).status == 6
+        assert command("cancel", "job", "--reason", "two", "--timeout", 0).status == 6
         Path("go").touch()
         with pytest.raises(RunFailure, match="cancelled: one"):
             await task

@@ -2,7 +2,7 @@
 
 import pytest
 
-from noetic_otel.rebuild import Usage, rebuild_run
+from noetic_otel.rebuild import Rules, Usage, check_runs, rebuild_run
 from tests.support.traces import chat, span
 
 AGENT = {"gen_ai.operation.name": "invoke_agent"}
@@ -86,3 +86,17 @@ def test_a_server_that_reuses_response_ids_does_not_merge_calls():
 @pytest.mark.parametrize("wrong", ["many", -1, float("nan"), [1], {"a": 1}, True, b"1", 1.5])
 def test_a_figure_that_is_no_count_is_not_reported(wrong):
     assert tokens(chat(1, None, wrong, 2)) == (None, 2)
+
+
+@pytest.mark.parametrize(
+    ("others", "verdict"),
+    [
+        ([span(3, 1, "chat m")], "incomplete"),
+        ([span(3, 2, "chat m")], "passed"),
+        ([span(3, 1, "chat m"), chat(4, 3, 10, 2)], "passed"),
+    ],
+    ids=["beside", "inside", "around"],
+)
+def test_a_budget_is_not_proved_while_any_call_is_unmetered(others, verdict):
+    run = rebuild_run([span(1), chat(2, 1, 10, 2), *others])
+    assert check_runs([run], Rules(max_tokens=100)).verdict == verdict

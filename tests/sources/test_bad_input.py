@@ -32,6 +32,23 @@ def test_a_cut_anywhere_in_the_last_record_gives_what_came_before(form, saved):
         assert (warning.code, warning.incomplete) == ("CUT_OFF", True), cut
 
 
+@pytest.mark.parametrize("seam", [b"", b"\n", b"\0" * 9], ids=["appended", "new line", "zeros"])
+@pytest.mark.parametrize(("before", "after"), [(0, 1), (2, 1), (2, 3)])
+def test_a_writer_killed_in_mid_line_and_started_again_loses_only_that_line(
+    seam, before, after, saved
+):
+    for cut in [*range(1 if before else 4, 40), *range(40, len(SECOND) - 1, 37)]:
+        got, (warning,) = read(saved(FIRST * before + SECOND[:cut] + seam + THIRD * after))
+        assert got == [SPANS[0]] * before + [SPANS[2]] * after, cut
+        assert (warning.code, warning.incomplete) == ("CUT_OFF", True), cut
+        assert f"line {before + 1} " in warning.message
+
+
+def test_a_torn_line_warns_even_if_what_is_left_does_not_name_the_run(saved):
+    _, (warning,) = read(saved(FIRST * 3 + SECOND[:90] + THIRD * 3), run_id="another")
+    assert warning.incomplete
+
+
 def test_a_cut_off_array_or_utf16_file_warns(saved):
     for content in (
         FORMATS["otlp array"](SPANS)[:-30],
@@ -58,7 +75,7 @@ def test_a_saved_reply_that_is_partial_says_so(saved):
     [
         (b"", "NO_SPANS", "no spans"),
         (FIRST[:90], "CUT_OFF", "line 1: the last record is cut off"),
-        (FIRST + SECOND[:90] + b"\n" + THIRD, "MALFORMED_TRACE", "line 2"),
+        (FIRST + SECOND[:90] + b"\1\n" + THIRD, "MALFORMED_TRACE", "line 2"),
         (FIRST + b"\n\x1b[31mOops\n" + THIRD, "MALFORMED_TRACE", "line 3: expected a JSON object"),
         (b'{\n "resourceSpans": [\n  {,}\n ]\n}', "MALFORMED_TRACE", "line 3, column 4"),
         (FIRST + SECOND.replace(b'"00f1', b'"zzzz'), "MALFORMED_TRACE", "line 2: the trace id"),
@@ -91,7 +108,7 @@ def test_a_refusal_names_the_file_the_place_and_the_cause(content, code, words, 
 
 
 def test_damage_is_refused_in_a_folder_and_when_looking_for_another_run(saved, tmp_path):
-    saved(FIRST + SECOND[:90] + b"\n" + THIRD)
+    saved(FIRST + SECOND[:90] + b"\1\n" + THIRD)
     with pytest.raises(UsageError, match="line 2"):
         read(tmp_path, run_id="another")
 

@@ -46,10 +46,15 @@ def sparse(path, size):
         (lambda p: p.write_bytes(b"\n\xff\xff\xff\xff\x7f\x12"), "limit of 256 MiB"),
         (lambda p: p.write_bytes(bomb(b"", b" ")), "1000 times its size"),
         (lambda p: p.write_bytes(samples.framed([bomb(b"{", b" ")])), "frame at byte 0"),
-        (lambda p: p.write_bytes(b'{"resourceSpans":' + b"[" * 10**6), "nested"),
-        (lambda p: p.write_bytes(b'{"x":' + b"[" * 10**6 + b"]" * 10**6 + b"}"), "nested"),
+        (lambda p: p.write_bytes(b'{"resourceSpans":' + b"[" * 10**5), "nested"),
+        (lambda p: p.write_bytes(b'{"x":' + b"[" * 10**5 + b"]" * 10**5 + b"}"), "nested"),
+        (lambda p: p.write_bytes(b'{"resourceSpans":[' + b"{}," * 10**7 + b"{}]}"), "nothing"),
+        (lambda p: p.write_bytes(b"\n\x80\x80\x80\x08" + b"\x12\0" * 2**23), "nothing"),
     ],
-    ids=["file", "line", "protobuf", "bomb", "framed bomb", "open nesting", "closed nesting"],
+    ids=[
+        *("file", "line", "protobuf", "bomb", "framed bomb", "open nesting", "closed nesting"),
+        *("empty objects", "empty messages"),
+    ],
 )
 def test_past_a_limit_comes_a_refusal_within_a_gibibyte(make, words, tmp_path):
     make(path := tmp_path / "large")

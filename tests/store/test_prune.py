@@ -10,6 +10,7 @@ from noetic_otel.agent import Agent
 from noetic_otel.conventions import attrs
 from noetic_otel.errors import UsageError
 from noetic_otel.models import ScriptedModel
+from noetic_otel.rebuild import rebuild_run
 from noetic_otel.store import open_store
 from noetic_otel.store.pruning import prune
 from noetic_otel.store.records import Commit, Entry, LogLine, Run, Start, Tally
@@ -151,6 +152,7 @@ def test_a_real_schedule_resumes_after_its_ticks_are_pruned(store):
         anyio.run(run_until_stuck, runtime, 12)
     numbers = [span.attributes.get(attrs.TICK_NUMBER) for span in store.spans("a")]
     assert [number for number in numbers if number] == [6, 10, 11]
+    assert "old ticks `prune` may have removed" in rebuild_run(store.spans("a")).gaps[0].message
 
 
 def test_an_old_ticks_agent_log_goes_with_it(store):
@@ -216,7 +218,9 @@ def test_the_command_says_what_goes_and_what_was_never_sent(path):
     assert "Nothing to prune" in command("prune", "--store", path, "--older-than", "0s").out
 
 
-@pytest.mark.parametrize("options", [[], ["--max-size", "big"], ["--older-than", "30"]])
+@pytest.mark.parametrize(
+    "options", [[], ["--max-size", "big"], ["--max-size", "500"], ["--older-than", "30"]]
+)
 def test_the_command_refuses_bad_limits(path, options):
     store = open_store(path)
     add_run(store, "a", age=100 * DAY)

@@ -5,11 +5,14 @@ from __future__ import annotations
 from typing import Annotated, Any
 
 import typer
+from msgspec.structs import replace
 
 from noetic_otel.cli import filters, terminal, words
 from noetic_otel.cli.audit import FINDINGS, INCOMPLETE
 from noetic_otel.cli.options import JsonOption, reads_traces
 from noetic_otel.cli.source import Source
+
+_ANY_RUN = "*"
 
 
 def _rule(flag: str, help: str, metavar: str | None = None) -> Any:
@@ -42,7 +45,7 @@ def check(
 
     Exit status: 0 passed, 1 a rule is broken, 2 no run to check, 3 a trace cannot tell.
     """
-    from noetic_otel.rebuild import Rules, check_runs
+    from noetic_otel.rebuild import Rules, Violation, check_runs
 
     rules = Rules(
         no_findings=no_findings,
@@ -56,6 +59,11 @@ def check(
     )
     runs = filters.select(source, run_ids, status, name, session, until)
     result = check_runs(runs, Rules(no_findings=True) if rules == Rules() else rules)
+    if source.losses and not run_ids:
+        # What could not be read may have been a whole run, and one that breaks the rules.
+        unread = Violation(_ANY_RUN, "complete", source.losses[0])
+        verdict = result.verdict if result.violations else "incomplete"
+        result = replace(result, verdict=verdict, unproven=(*result.unproven, unread))
     if json:
         terminal.say_json(result)
     else:
@@ -65,7 +73,7 @@ def check(
             for mark, found in marked
             for it in found
         )
-        bad = len({it.run_id for it in result.violations or result.unproven})
+        bad = len({it.run_id for it in result.violations or result.unproven} - {_ANY_RUN})
         style = {"passed": "green", "failed": "red", "incomplete": "yellow"}[result.verdict]
         share = f"{bad:,} of " if bad else ""
         terminal.say(

@@ -40,6 +40,7 @@ def export(
         raise UsageError("TWO_TARGETS", "Both -o and --endpoint were given.", "Give one of them.")
     if everything and run_id is not None:
         raise UsageError("TWO_SELECTIONS", "Both RUN and --all were given.", "Give one of them.")
+    source.refuse_as_output(output or "")
     spans = source.all_spans() if everything else source.spans(run_id)
     if endpoint is not None:
         count, target = _send(spans, endpoint)

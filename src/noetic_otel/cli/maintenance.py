@@ -101,9 +101,12 @@ def move(
 
 def parse_size(text: str) -> int:
     found = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i)?)?b?", text.strip().lower())
-    if found is None:
+    # Somebody who types 500 and means megabytes would lose every finished run.
+    if found is None or (found[0] == found[1] and float(found[1])):
         raise UsageError(
-            "BAD_SIZE", f"--max-size got {text!r}, which is not a size.", "Give one such as 500MB."
+            "BAD_SIZE",
+            f"--max-size got {text!r}, which is not a size.",
+            "Give one with its unit, such as 500MB.",
         )
     power = " kmgt".index(found[2] or " ")
     return int(float(found[1]) * (1024 if found[3] else 1000) ** power)

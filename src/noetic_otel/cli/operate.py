@@ -113,7 +113,7 @@ def resolve(
 def cancel(
     run_id: Annotated[str, typer.Argument(metavar="RUN", help="The run's id.")],
     reason: ReasonOption = None,
-    wait: Annotated[
+    timeout: Annotated[
         float, typer.Option(metavar="SECONDS", help="How long to wait for a live run to stop.")
     ] = 10.0,
     store: StoreOption = None,
@@ -124,7 +124,7 @@ def cancel(
     """
     with existing_runtime(store) as runtime:
         before = runtime._stored(run_id).status
-        status = runtime.cancel(run_id, reason=reason, wait=wait)
+        status = runtime.cancel(run_id, reason=reason, timeout=timeout)
     if status == "running":
         say(f"Run {run_id} has been told, and stops when its present step allows.")
         raise typer.Exit(STILL_GOING)

@@ -138,7 +138,7 @@ def fork(
 def _read(source: Source, run_id: str | None) -> Reading:
     from noetic_otel.restoring.restore import Reading
 
-    return Reading(source.read(run_id), source._losses)
+    return Reading(source.read(run_id), source.losses)
 
 
 def _some(paths: tuple[str, ...]) -> str:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import gc
 import math
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import TYPE_CHECKING, Self
 
 from msgspec.structs import replace
@@ -35,9 +37,10 @@ class Source:
     timeout: float = 30.0
     rereads: bool = field(default=False, init=False)
     """Set this before asking for more than one run."""
+    losses: list[str] = field(default_factory=list, init=False)
+    """What the last read could not read."""
     _piped: list[Span] | None = field(default=None, init=False)
     _opened: Store | None = field(default=None, init=False)
-    _losses: list[str] = field(default_factory=list, init=False)
     _warned: set[str] = field(default_factory=set, init=False)
 
     @classmethod
@@ -65,6 +68,17 @@ class Source:
         if self._opened is not None:
             self._opened.close()
             self._opened = None
+
+    def refuse_as_output(self, path: str) -> None:
+        """What a command writes holds less than the file that it read."""
+        for origin in self.origins:
+            with suppress(OSError, ValueError):
+                if os.path.isfile(origin) and os.path.samefile(origin, path):
+                    raise UsageError(
+                        "OUTPUT_IS_SOURCE",
+                        f"{path} is being read, and writing there would destroy it.",
+                        "Give -o another file.",
+                    )
 
     def open_store(self) -> Store:
         """The store, once the open spans of its dead attempts have been closed."""
@@ -130,10 +144,10 @@ class Source:
             return self._piped
         # Standard input can be read only once, but a command may ask for several runs.
         keep = self.rereads and "-" in self.origins
-        self._losses.clear()
+        self.losses.clear()
         with terminal.progress("Reading traces") as advance:
             heard: list[SourceWarning] = []
-            spans = list(
+            spans = _hold(
                 read_spans(
                     self.origins,
                     run_id=None if keep else run_id,
@@ -149,7 +163,7 @@ class Source:
                 self._warned.add(warning.message)
                 terminal.warn(warning.message)
             if warning.incomplete:
-                self._losses.append(warning.message)
+                self.losses.append(warning.message)
         self._piped = spans if keep else None
         return spans
 
@@ -199,10 +213,23 @@ class Source:
         """What could not be read may have been part of any run that has not proved itself over."""
         from noetic_otel.rebuild import Gap
 
-        if not self._losses or (run.complete and run.status == "completed"):
+        if not self.losses or (run.complete and run.status == "completed"):
             return run
-        lost = (Gap("source", message) for message in self._losses)
+        lost = (Gap("source", message) for message in self.losses)
         return replace(run, complete=False, gaps=(*run.gaps, *lost))
+
+
+def _hold(spans: Iterator[Span]) -> list[Span]:
+    from noetic_otel.sources import problems
+
+    held = list(islice(spans, problems.MAX_RUN_SPANS + 1))
+    if len(held) > problems.MAX_RUN_SPANS:
+        raise UsageError(
+            problems.TooLarge.code,
+            f"The source has more than {problems.MAX_RUN_SPANS:,} spans, too many to hold at once.",
+            "Name one run, which may be in a source of any size, or give --from fewer files.",
+        )
+    return held
 
 
 def parse_headers(headers: Sequence[str]) -> dict[str, str]:

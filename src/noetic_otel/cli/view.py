@@ -131,6 +131,7 @@ def report(
     from noetic_otel.viewer.report import build_report
 
     _collect_seldom()
+    source.refuse_as_output(output)
     source.rereads = against is not None
     run = source.run(run_id)
     page = build_report(run, remarks, None if against is None else source.run(against))
@@ -138,8 +139,8 @@ def report(
         # The page says that it is UTF-8, whatever the terminal's encoding.
         try:
             typer.echo(page, nl=False)
-        except BrokenPipeError:
-            terminal.stop_on_broken_pipe()
+        except OSError as error:
+            terminal.stop_printing(error)
         return
     write_whole(Path(output), lambda file: file.write(page))
     spans = words.many(len(run.nodes), "span")

@@ -41,6 +41,26 @@ def subtree_usage(nodes: list[Node]) -> list[Usage | None]:
     return totals
 
 
+def silent_calls(nodes: list[Node]) -> list[Node]:
+    """Model calls that were answered, and whose usage is in no total: as streams often are."""
+    totals = subtree_usage(nodes)
+    silent, at = [], 0
+    while at < len(nodes):
+        node, at = nodes[at], at + 1
+        if node.usage or node.outcome == "replayed":
+            at = node.end
+        elif node.outcome == "completed" and dialects.role(node.span) == "model":
+            reports = not dialects.USAGE_KEYS.isdisjoint(node.span.attributes)
+            if not (reports or totals[node.index] or _wraps_replay(nodes, node)):
+                silent.append(node)
+                at = node.end
+    return silent
+
+
+def _wraps_replay(nodes: list[Node], node: Node) -> bool:
+    return any(nodes[at].outcome == "replayed" for at in range(node.index, node.end))
+
+
 def _drop_nested_reports(nodes: list[Node]) -> None:
     """The runtime's own report stands. Otherwise the innermost does, as outer ones may be sums.
 

@@ -10,8 +10,8 @@ from msgspec import Struct
 
 from noetic_otel.conventions import attrs
 from noetic_otel.errors import UsageError
-from noetic_otel.rebuild import dialects
 from noetic_otel.rebuild.audit import audit_run
+from noetic_otel.rebuild.calls import silent_calls
 from noetic_otel.rebuild.commits import drops
 from noetic_otel.rebuild.node import count
 from noetic_otel.rebuild.run import Run
@@ -110,11 +110,11 @@ def _unproven(run: Run, rules: Rules) -> Iterator[tuple[str, str]]:
                 yield rule, "another framework's trace has no attempts, loops or ledger to check"
     if rules.max_cost is not None and (unpriced := run.unpriced_calls):
         yield "max_cost", f"{unpriced:,} of its {len(run.calls):,} model calls have no price"
-    if (rules.max_tokens is not None or rules.max_cost is not None) and not run.calls:
-        answered = (node for node in run.nodes if node.outcome == "completed")
-        if any(dialects.role(node.span) == "model" for node in answered):
-            rule = "max_cost" if rules.max_tokens is None else "max_tokens"
-            yield rule, "its model calls report no usage"
+    budgeted = rules.max_tokens is not None or rules.max_cost is not None
+    if budgeted and (silent := silent_calls(run.nodes)):
+        rule = "max_cost" if rules.max_tokens is None else "max_tokens"
+        share = f"{len(silent):,} of " if run.calls else ""
+        yield rule, f"{share}its model calls report no usage"
 
 
 def _tally(counts: Counter[str]) -> str:

@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from noetic_otel.conventions import attrs
+from noetic_otel.conventions import attrs, names
 from noetic_otel.rebuild.node import Node, count
 from noetic_otel.rebuild.tree import Tree
 
@@ -77,11 +77,14 @@ def _attempt_gaps(attempt: int, nodes: list[Node]) -> Iterator[Gap]:
         yield Gap("conflict", message, attempt)
     elif len(numbers) == expected:
         return
+    ticked = any(node.kind == names.SCHEDULE or node.settled for node in nodes)
+    why = " It ran a schedule, whose old ticks `prune` may have removed." if ticked else ""
     for before, after in pairwise([0, *numbers, expected or 0]):
         if after > before + 1:
             message = f"Attempt {attempt} lacks {_range('span', before + 1, after - 1)}"
             message += f" of its {expected}." if expected else "."
-            yield Gap("spans", message, attempt, before + 1, after - 1)
+            yield Gap("spans", message + why, attempt, before + 1, after - 1)
+            why = ""
 
 
 def foreign_gaps(tree: Tree) -> Iterator[Gap]:

@@ -105,7 +105,7 @@ def ledger_changes(run: Run) -> list[LedgerChange]:
 
 def books_at(run: Run, upto: int) -> Books:
     if upto == len(run.commits):
-        return run.books
+        return run._books
     books = Books()
     books.apply(run.commits[:upto])
     return books
@@ -129,7 +129,7 @@ def position(run: Run, at: At | None) -> int:
     for done, node in enumerate(commits, 1):
         if node.ledger_seq == at.seq:
             return done
-    last = run.books.next_seq - 1
+    last = run._books.next_seq - 1
     raise UsageError(
         "UNKNOWN_ENTRY",
         f"The trace of run {run.run_id!r} shows no entry {at.seq}.",

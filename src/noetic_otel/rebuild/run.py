@@ -58,7 +58,7 @@ class Run(Struct, frozen=True, eq=False, dict=True):
     """The nodes that have ``usage``."""
     commits: list[Node]
     """The runtime's finished spans, in the order of their commits."""
-    books: Books
+    _books: Books
 
     def __repr__(self) -> str:
         return f"<Run {self.run_id!r}: {self.status}, {len(self.nodes)} spans>"
@@ -172,7 +172,7 @@ def assemble(run_id: str, spans: Iterable[Span]) -> Run:
         nodes=tree.nodes,
         calls=calls,
         commits=commits,
-        books=books,
+        _books=books,
     )
 
 

@@ -31,7 +31,7 @@ class Summary(Struct, frozen=True):
 
 
 def summarise(run: Run) -> Summary:
-    books = run.books
+    books = run._books
     failed = sum(node.ledger_outcome == "write_failed" for node in run.commits)
     return Summary(
         run_id=run.run_id,

@@ -271,13 +271,13 @@ class Runtime(Operations):
         control.reopen(self, run_id, unpark=unpark, queue=True)
         return Submitted(self, run_id)
 
-    def cancel(self, run_id: str, *, reason: str | None = None, wait: float = 0) -> RunStatus:
+    def cancel(self, run_id: str, *, reason: str | None = None, timeout: float = 0) -> RunStatus:
         """Cancel a run, whichever process has it, and withdraw its requests. Give its status.
 
         A live run is ``running`` until its steps have unwound and its side effect under way has
-        finished; this blocks for up to ``wait`` seconds for that. An ended run is left as it is.
+        finished; this blocks for up to ``timeout`` seconds for it. An ended run is left as it is.
         """
-        return control.cancel(self, run_id, reason, wait)
+        return control.cancel(self, run_id, reason, timeout)
 
     def interrupt(self) -> None:
         """Stop this runtime's live attempts, and leave their runs resumable. This does not wait.

@@ -59,7 +59,14 @@ _PLAIN = msgspec.json.Decoder(_Plain, strict=False)
 _DOCUMENT = msgspec.json.Decoder(_Document, strict=False)
 
 
+def check_density(text: bytes | memoryview) -> None:
+    if len(text) > problems.MAX_EMPTY_PARTS:
+        whole = bytes(text)
+        problems.check_parts(whole.count(b"{") + whole.count(b"["), len(whole))
+
+
 def decode(text: bytes | memoryview, warn: Warn) -> list[Span]:
+    check_density(text)
     try:
         try:
             document = _DOCUMENT.decode(text)

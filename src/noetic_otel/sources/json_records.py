@@ -21,6 +21,8 @@ _BLANK: Final = b" \t\r\n\0"
 _GAP = re.compile(rb"[ \t\r\n\0]*(?:\xef\xbb\xbf[ \t\r\n\0]*)?")
 _CONSOLE_SPAN = re.compile(rb'\{\r?\n +"name": .*\n +"context": \{')
 _UNFINISHED_TOKEN = re.compile(r"[\w.+\\-]{0,12}")
+_BATCH: Final = b'{"resourceSpans"'
+_ANY_BATCH = re.compile(rb'\{"resource(?:Spans|Logs|Metrics)"')
 _BLOCK_BYTES: Final = 64 * 1024
 _SCANNER = json.JSONDecoder(object_pairs_hook=len, parse_int=len, parse_float=len)
 
@@ -50,11 +52,32 @@ class JsonRecords:
         window = self._window
         while opener := self._next_byte():
             if opener == b"{":
-                yield self._short_lines() or (window.offset, self._document())
+                offset = window.offset
+                try:
+                    yield self._short_lines() or (offset, self._document())
+                except Unreadable:
+                    if window.offset != offset or not self._pass_torn_record():
+                        raise
             elif opener == b"[":
                 yield from self._array()
             else:
                 raise self._unexpected("a JSON object")
+
+    def _pass_torn_record(self) -> bool:
+        """A writer that was killed leaves a batch unfinished, and appends when it starts again."""
+        window = self._window
+        data, start = window.data, window.start
+        line_end = data.find(b"\n", start) + 1 or len(data)
+        following = _ANY_BATCH.search(data, start + 1)
+        if following is None or data[line_end : following.start()].strip(_BLANK):
+            return False
+        if not _is_unfinished_batch(data[start : following.start()].rstrip(_BLANK)):
+            return False
+        message = f"a record on line {self._line} is cut off. The records around it were read"
+        self._warn(SourceWarning(CutOff.code, message, True))
+        self._advance(following.start() - start)
+        self._first = False
+        return True
 
     def _array(self) -> Records:
         window = self._window
@@ -138,6 +161,8 @@ class JsonRecords:
             spans = documents.decode_plain_lines(memoryview(data)[start:end])
             if spans is None:
                 return None
+        elif data.count(_BATCH, start + 1, end) != data.count(b"\n" + _BATCH, start, end):
+            return None
         self._line += lines
         window.start = end
         return offset, spans
@@ -151,6 +176,9 @@ class JsonRecords:
         if length:
             # The last record may be cut off, and the first shows whether this is a trace at all.
             whole = end < len(data) and data[end - 3 : end].rstrip().endswith(b"}")
+            # A line with a second batch in it is torn, and what it lost may have named the run.
+            if whole and self._needles and one_line and not data.startswith(b'{"result"', start):
+                whole = data.find(_BATCH, start + 1, end) < 0
             try:
                 spans = self._decode(start, end, may_skip=whole)
             except documents.NotOneDocument:
@@ -194,13 +222,13 @@ class JsonRecords:
             view = memoryview(window.data)[window.start : window.start + reach]
             # In Latin-1 a character's position is its byte's, and no cut splits a character.
             text = str(view if more else bytes(view).rstrip(_BLANK), "latin-1")
+            documents.check_density(view)
             try:
                 return _SCANNER.raw_decode(text)[1]
             except RecursionError:
                 raise problems.nested_too_deeply() from None
             except json.JSONDecodeError as error:
-                ran_out = error.msg.startswith("Unterminated string")
-                if not (ran_out or _UNFINISHED_TOKEN.fullmatch(text, error.pos)):
+                if not _ran_out(error):
                     raise Unreadable(
                         f"this is not valid JSON ({error.msg.removesuffix(' at')})",
                         f"line {self._line + error.lineno - 1}, column {error.colno}",
@@ -220,6 +248,25 @@ class JsonRecords:
         spans = documents.decode(memoryview(data)[start:end], self._warn)
         self._first = False
         return spans
+
+
+def _ran_out(error: json.JSONDecodeError) -> bool:
+    unfinished = _UNFINISHED_TOKEN.fullmatch(error.doc, error.pos)
+    return error.msg.startswith("Unterminated string") or unfinished is not None
+
+
+def _is_unfinished_batch(piece: bytes) -> bool:
+    """Sound as far as it goes, so that other damage is still refused."""
+    if not _BATCH.startswith(piece[: len(b'{"resource')]):
+        return False
+    documents.check_density(piece)
+    try:
+        _SCANNER.raw_decode(piece.decode("latin-1"))
+    except json.JSONDecodeError as error:
+        return _ran_out(error)
+    except RecursionError:
+        return False
+    return False
 
 
 def _starts_console_span(tail: bytes) -> bool:

@@ -16,9 +16,14 @@ from noetic_otel.sources import problems
 from noetic_otel.sources.fields import KINDS, NO_PARENT, STATUSES, checked_time, link_ids
 from noetic_otel.sources.problems import Unreadable
 
+# The tag of each repeated field that holds messages, with a length of 0.
+_EMPTY_PARTS = [bytes([number << 3 | 2, 0]) for number in (1, 2, 3, 4, 9, 11, 13)]
+
 
 def decode(message: bytes) -> list[Span]:
     """Logs and metrics give no spans. Nothing marks them, so they are known by how they parse."""
+    if len(message) > problems.MAX_EMPTY_PARTS:
+        problems.check_parts(sum(map(message.count, _EMPTY_PARTS)), len(message))
     try:
         return _spans(trace_pb2.TracesData.FromString(message))
     except (DecodeError, Unreadable) as error:

@@ -21,6 +21,9 @@ MAX_COMPRESSION_LAYERS = 3
 MAX_VALUE_DEPTH = 30
 """Arrays and maps within one attribute value. Protobuf's own parser stops just past this."""
 MAX_RUN_SPANS = 2_000_000
+MAX_EMPTY_PARTS = 1_000_000
+MIN_PART_BYTES = 10
+"""Each object or array takes far more memory than ``{}`` takes bytes. Real ones average over 20."""
 
 FORMATS = "OTLP (JSON or protobuf), Jaeger's or Tempo's JSON, or the SDK's console output"
 
@@ -83,6 +86,13 @@ class CutOff(Unreadable):
 
 def record_too_large() -> TooLarge:
     return TooLarge(f"one record is larger than the limit of {size(MAX_RECORD_BYTES)}")
+
+
+def check_parts(count: int, record_bytes: int) -> None:
+    if count > max(MAX_EMPTY_PARTS, record_bytes // MIN_PART_BYTES):
+        raise TooLarge(
+            f"one record has more than {MAX_EMPTY_PARTS:,} parts that hold next to nothing"
+        )
 
 
 def nested_too_deeply() -> TooLarge:
