@@ -158,12 +158,12 @@ def results_of(log):
 
 def test_compaction_clears_old_rounds_once():
     log = log_of(history_events(rounds(7)))
-    log.append(plan := Compaction(0).plan(log.projection.items))
+    log.append(plan := Compaction(0)._plan(log.projection.items))
     note = "[content cleared — reference by revision] read, 3000 characters"
     assert [change.content for change in plan.replacements] == results_of(log)[:2] == [note] * 2
     assert results_of(log)[2:] == ["x" * 3000] * 5
-    assert Compaction(0).plan(log.projection.items) is None
-    assert Compaction(0).plan(log_of(history_events(rounds(5))).projection.items) is None
+    assert Compaction(0)._plan(log.projection.items) is None
+    assert Compaction(0)._plan(log_of(history_events(rounds(5))).projection.items) is None
 
 
 def pinned(events, index):
@@ -175,26 +175,26 @@ def pinned(events, index):
 def test_microcompaction_skips_other_tools_and_pinned_results():
     log = log_of(pinned(history_events(rounds(1, "write") + rounds(6)), 1))
     form = Microcompaction(0, ["read"])
-    log.append(form.plan(log.projection.items))
+    log.append(form._plan(log.projection.items))
     assert [text[:34] for text in results_of(log)[:4]] == [
         "x" * 34,
         "keep",
         "[old tool output cleared: read f1]",
         "x" * 34,
     ]
-    assert form.plan(log.projection.items) is None
+    assert form._plan(log.projection.items) is None
     assert EventLog.from_jsonl(log.to_jsonl()).messages() == log.messages()
 
 
 def test_what_a_summary_covers():
     items = log_of(history_events(rounds(8))).projection.items
-    assert len(Summaries(keep_tokens=0).covered(items)) == 4 * 4
-    assert len(Summaries(keep_tokens=4500).covered(items)) == 2 * 4
+    assert len(Summaries(keep_tokens=0)._covered(items)) == 4 * 4
+    assert len(Summaries(keep_tokens=4500)._covered(items)) == 2 * 4
     held = log_of(pinned(history_events(rounds(8)), 1)).projection.items
-    assert len(Summaries(keep_tokens=0).covered(held)) == 1 * 4
+    assert len(Summaries(keep_tokens=0)._covered(held)) == 1 * 4
     assert "[cut: 3000 characters in all]" in transcript(items, items[:4])
-    assert not Summaries(window_tokens=31_999).due(10**6, 0)
-    assert [Summaries().due(88_000, 0), Summaries().due(88_001, 2)] == [False, True]
+    assert not Summaries(window_tokens=31_999)._due(10**6, 0)
+    assert [Summaries()._due(88_000, 0), Summaries()._due(88_001, 2)] == [False, True]
 
 
 def summarising(reply, **options):

@@ -181,3 +181,17 @@ def test_client_metrics_and_an_sdk_that_traces_itself_count_a_call_once():
         "gen_ai.client.operation.time_to_first_chunk": 1,
         "gen_ai.client.operation.time_per_output_chunk": 1,
     }
+
+
+def test_a_prompt_cannot_be_guessed_from_its_hash(tmp_path):
+    from tests.agent.harness import Harness
+
+    def sources(name):
+        with Harness(tmp_path / name) as harness:
+            for pin in ("1234", "5678"):
+                harness.run(Agent("a", ScriptedModel(["ok"]), instructions=pin), "go")
+            found = [span.attributes.items() for span in harness.spans()]
+        return {value for pairs in found for key, value in pairs if key.endswith(".source")}
+
+    first, second = sources("1.db"), sources("2.db")
+    assert len(first) == 2 and not first & second

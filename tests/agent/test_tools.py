@@ -320,7 +320,7 @@ def test_an_approved_call_is_validated_again(harness, pay, ran):
     harness.pause(calling(("pay", {"amount": 50}), tools=[pay]), "go")
     harness.answer("approved")
     schema = {"type": "object", "properties": {"amount": {"maximum": 20}}}
-    tighter = tool(pay.handler, schema=schema, needs_approval=True)
+    tighter = tool(pay.__wrapped__, schema=schema, needs_approval=True)
     harness.run(calling(("pay", {"amount": 50}), tools=[tighter]), "go")
     assert (harness.results()[0].error_kind, ran) == ("invalid_input", [])
 

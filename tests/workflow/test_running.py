@@ -1,6 +1,9 @@
+import contextlib
 import json
+import subprocess
 import sys
 
+import psutil
 import pytest
 
 from noetic_otel import Retention, RunFailure, UsageError, spawn, step
@@ -8,6 +11,7 @@ from noetic_otel.agent import Policy
 from noetic_otel.agent.context import Layer
 from noetic_otel.models import Reply, ScriptedModel
 from noetic_otel.workflow import workflow, write_workflow
+from tests.support.processes import wait_until
 from tests.workflow.documents import doc, node, registry_of, say, seq, use
 
 
@@ -267,3 +271,31 @@ def test_revisions_run_out_and_a_later_attempt_asks_once_more(lab):
         lab.run(main, "x")
     main, model = planned(lab, ["unasked", json.dumps(doc(say("a")))], max_revisions=1)
     assert (lab.run(main, "x"), len(model.requests)) == ("a(x)", 1)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "Runtime(':memory:').run_sync(workflow(document, allow_code=True), '')",
+        "Shell().run(shlex.join([sys.executable, '-c', code]) + '; true')",
+    ],
+)
+def test_a_command_dies_with_a_killed_runtime(tmp_path, start):
+    code = (
+        "import os, sys, time; time.sleep(0.3); open('pid', 'w').write(str(os.getpid()));"
+        " time.sleep(60)"
+    )
+    program = (
+        "import shlex, sys; from noetic_otel import Runtime; from noetic_otel.agent import Shell;"
+        f" from noetic_otel.workflow import workflow; code = {code!r};"
+        f" document = {doc(node('run_code', 'c', execute=code))!r}; {start}"
+    )
+    pid = tmp_path / "pid"
+    with subprocess.Popen([sys.executable, "-c", program], cwd=tmp_path) as runtime:
+        try:
+            wait_until(lambda: pid.exists() and pid.read_text())
+            child = psutil.Process(int(pid.read_text()))
+        finally:
+            runtime.kill()
+    with contextlib.suppress(psutil.NoSuchProcess):
+        wait_until(lambda: child.status() == psutil.STATUS_ZOMBIE)

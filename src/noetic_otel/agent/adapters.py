@@ -9,6 +9,8 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
+from noetic_otel.agent.tether import tethered
+
 FILES_KEY = "agent.files"
 SHELL_KEY = "agent.shell"
 
@@ -52,7 +54,7 @@ class Shell:
         with subprocess.Popen(
             command, shell=True, cwd=self.folder, stdin=pipe, stdout=pipe, stderr=pipe,
             encoding="utf-8", errors="replace", start_new_session=True,
-        ) as process:  # fmt: skip
+        ) as process, tethered(process.pid):  # fmt: skip
             try:
                 stdout, stderr = process.communicate(input, timeout)
             except subprocess.TimeoutExpired:

@@ -71,7 +71,7 @@ class ToolStep(Hooks):
 
     @property
     def shared(self) -> bool:
-        return self._tool is not None and self._tool.shared
+        return self._tool is not None and self._tool._shared
 
     def has_had_effects(self) -> bool:
         """An idempotent handler, such as another agent, may have called steps that are not."""
@@ -99,7 +99,7 @@ class ToolStep(Hooks):
         ruling = await decide(
             call.name,
             call.input,
-            needs_approval=tool.wants_approval(self._arguments),
+            needs_approval=tool._wants_approval(self._arguments),
             policies=run.policies,
             hooks=run.hooks["on_pre_tool"],
         )
@@ -117,11 +117,11 @@ class ToolStep(Hooks):
         in_doubt = action_for(call) is Action.PAUSE_UNCERTAIN
         guarded = in_doubt or (self._known is None and tool is not None and not tool.idempotent)
         name = call.name if tool or call.execution or call.request else _UNKNOWN
-        attributes = tool.attributes() if tool else {attrs.OPERATION: genai.EXECUTE_TOOL}
+        attributes = tool._attributes() if tool else {attrs.OPERATION: genai.EXECUTE_TOOL}
         attributes |= {**run.attributes, genai.TOOL_NAME: name}
         attributes[genai.TOOL_CALL_ID] = call.call_id[:128]
         step = Call(
-            _definition(name, not guarded, tool.definition.approval_expiry if tool else None),
+            _definition(name, not guarded, tool._definition.approval_expiry if tool else None),
             arguments_of(call.input or {}),
             self._key,
             needs_approval=self._asks,
@@ -181,16 +181,16 @@ class ToolStep(Hooks):
 
     async def _tries(self, frame: Frame, tool: Tool) -> Any:
         """The runtime's own tries would end in a failed step; a model is told instead."""
-        retry, limit = tool.definition.retry, tool.definition.timeout
+        retry, limit = tool._definition.retry, tool._definition.timeout
         context = ToolContext(tool.name, self._call.call_id, frame, self._run)
         frame.keeps_children |= retry is not None
         for tries in itertools.count(1):
             try:
                 with Try(frame):
                     if limit is None:
-                        return await tool.run(self._arguments, context)
+                        return await tool._run(self._arguments, context)
                     with anyio.move_on_after(limit):
-                        return await tool.run(self._arguments, context)
+                        return await tool._run(self._arguments, context)
                 kind: ev.ErrorKind = "transient" if tool.idempotent else "fatal"
                 raise ToolError(f"It took more than {limit:g} s.", kind)
             except Exception as error:
@@ -205,7 +205,7 @@ class ToolStep(Hooks):
                 await anyio.sleep(delay)
             await outlast_strays(frame)
             start_afresh(frame)
-            self._arguments = tool.parse(self._call.input or {})
+            self._arguments = tool._parse(self._call.input or {})
         raise AssertionError("unreachable")
 
     def _failure(self, frame: Frame, error: Exception) -> ToolResult:
@@ -276,7 +276,7 @@ def parse_input(tool: Tool | None, name: str, input: object, known: Any = ()) ->
         fault = "The arguments are not a valid JSON object."
     else:
         try:
-            return tool.parse(input)
+            return tool._parse(input)
         except Exception as error:
             fault = f"The arguments do not fit the schema: {error}"
     raise ToolError(fault, "invalid_input")

@@ -38,7 +38,7 @@ class Compaction:
     def __post_init__(self) -> None:
         at_least(0, threshold_tokens=self.threshold_tokens)
 
-    def plan(self, items: Sequence[Item]) -> ev.Compacted | None:
+    def _plan(self, items: Sequence[Item]) -> ev.Compacted | None:
         rounds = [index for index, item in enumerate(items) if item.message.role == "user"]
         if len(rounds) <= _KEPT_USER_MESSAGES:
             return None
@@ -66,7 +66,7 @@ class Microcompaction:
         at_least(0, threshold_tokens=self.threshold_tokens, keep_results=self.keep_results)
         object.__setattr__(self, "tools", names("tools", self.tools))
 
-    def plan(self, items: Sequence[Item]) -> ev.Microcompacted | None:
+    def _plan(self, items: Sequence[Item]) -> ev.Microcompacted | None:
         seqs = sorted(i.seq for i in items if i.call and i.clearable and i.call.name in self.tools)
         if len(seqs) <= self.keep_results:
             return None
@@ -86,10 +86,10 @@ class Summaries:
         at_least(0, window_tokens=self.window_tokens, keep_tokens=self.keep_tokens)
         of_type(Model | None, model=self.model)
 
-    def due(self, tokens: int, failures: int) -> bool:
+    def _due(self, tokens: int, failures: int) -> bool:
         return failures < 3 and 0 <= self.window_tokens - _RESERVED_TOKENS < tokens
 
-    def covered(self, items: Sequence[Item]) -> Sequence[Item]:
+    def _covered(self, items: Sequence[Item]) -> Sequence[Item]:
         """The items that a new summary would replace: whole rounds, so calls keep their results."""
         fresh = [item for item in items if not item.summary]
         rounds = [index for index, item in enumerate(fresh) if item.starts_round]

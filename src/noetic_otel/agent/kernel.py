@@ -197,7 +197,7 @@ class Kernel:
                 if first and not self._tried_summary and not run.current.summarized:
                     await self._summarise(form)
             elif projection.tokens > form.threshold_tokens and (
-                plan := form.plan(projection.items)
+                plan := form._plan(projection.items)
             ):
                 run.hooks.notify("on_pre_compact", plan.type, projection.tokens)
                 self._compact(plan)
@@ -205,9 +205,9 @@ class Kernel:
     async def _summarise(self, form: Summaries) -> None:
         run, projection = self._run, self._run.log.projection
         self._tried_summary = True
-        if not form.due(projection.tokens, run.log.progress.summary_failures):
+        if not form._due(projection.tokens, run.log.progress.summary_failures):
             return
-        if not (covered := form.covered(projection.items)):
+        if not (covered := form._covered(projection.items)):
             return
         run.hooks.notify("on_pre_compact", "summarized", projection.tokens)
         text = transcript(projection.items, covered)

@@ -49,15 +49,15 @@ class EventLog:
     @classmethod
     def read(cls, store: Store, name: str) -> EventLog:
         """The log that a store holds under this name; an empty one if there is none."""
-        return cls.from_lines((line.data for line in store.read_log(name)), name)
+        return cls._from_lines((line.data for line in store.read_log(name)), name)
 
     @classmethod
     def from_jsonl(cls, text: str | bytes, name: str = "") -> EventLog:
         data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
-        return cls.from_lines(data.removeprefix(b"\xef\xbb\xbf").splitlines(), name)
+        return cls._from_lines(data.removeprefix(b"\xef\xbb\xbf").splitlines(), name)
 
     @classmethod
-    def from_lines(cls, lines: Iterable[bytes], name: str = "") -> EventLog:
+    def _from_lines(cls, lines: Iterable[bytes], name: str = "") -> EventLog:
         log = cls(name)
         for number, line in enumerate(lines, 1):
             if not line.strip():

@@ -108,10 +108,10 @@ def invoke_tool(
             "INVALID_STEP_OPTIONS", f"{tool!r} is no tool.", "Decorate the function with @tool."
         )
     own_policies, fixed = as_policies(policies), dict(args or {})
-    handler = tool.definition.signature
+    handler = tool._definition.signature
     assert handler is not None
     signature = one_input(handler.returns, handler.source)
-    definition = dataclasses.replace(tool.definition, id=id, signature=signature, asks=True)
+    definition = dataclasses.replace(tool._definition, id=id, signature=signature, asks=True)
     # A refused call does no work, so it must not leave a marker that a resume would ask about.
     refused = dataclasses.replace(definition, idempotent=True, retry=None)
 
@@ -120,7 +120,7 @@ def invoke_tool(
         merged = _merged(input, fixed)
         call = Call(definition, arguments_of({"input": merged, "tool": tool.name}))
         call.subject = tool.name
-        call.attributes = tool.attributes()
+        call.attributes = tool._attributes()
         error: Exception | None = None
         try:
             arguments = parse_input(tool, tool.name, merged)
@@ -131,7 +131,7 @@ def invoke_tool(
             ruling = await decide(
                 tool.name,
                 merged,
-                needs_approval=tool.wants_approval(arguments),
+                needs_approval=tool._wants_approval(arguments),
                 policies=[*own_policies, *(p for each in extensions for p in each.policies)],
                 hooks=(),
             )
@@ -149,7 +149,7 @@ def invoke_tool(
         async def body(frame: Frame) -> Any:
             if error is not None:
                 raise error
-            return await tool.run_as_step(frame, arguments)
+            return await tool._run_as_step(frame, arguments)
 
         if error is not None and not _has_run_before(parent, call):
             call.step, call.arguments = refused, arguments_of({"refused": merged})

@@ -52,6 +52,6 @@ def read_logs(store: Store, run_id: str) -> dict[str, EventLog]:
     return {
         log.name.removeprefix(f"run:{run_id}:"): log
         for start in store.snapshot(run_id).starts
-        if start.kind in (genai.INVOKE_AGENT, genai.CALL_MODEL)
+        if start.kind in genai.PROMPTED_KINDS
         for log in _generations(store, run_id, start.path)
     }

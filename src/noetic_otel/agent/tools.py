@@ -182,11 +182,11 @@ class Tool:
         require_name("tool name", self.name, "EMPTY_TOOL_NAME")
         one_of("concurrency", concurrency, ("exclusive", "shared"))
         _check_handler(self.name, handler, needs_approval, timeout)
-        self.handler = self.__wrapped__ = handler
+        self.__wrapped__ = handler
         self.__name__, self.__doc__ = self.name, handler.__doc__
         self.description = (inspect.getdoc(handler) or "") if description is None else description
         self.idempotent = idempotent
-        self.shared = concurrency == "shared"
+        self._shared = concurrency == "shared"
         self.delivers = delivers
         self._delegates = False
         """It runs an agent, which shares its caller's abort."""
@@ -214,7 +214,7 @@ class Tool:
         self.__signature__ = declared.replace(parameters=list(parameters.values()))
         if inspect.isgeneratorfunction(handler) or inspect.isasyncgenfunction(handler):
             self.__signature__ = self.__signature__.replace(return_annotation=declared.empty)
-        self.definition = Definition(
+        self._definition = Definition(
             self.name,
             genai.EXECUTE_TOOL,
             Signature(self),
@@ -225,16 +225,16 @@ class Tool:
             approval_expiry=approval_expiry,
             asks=bool(needs_approval) or not idempotent,
         )
-        register(self, self.definition)
+        register(self, self._definition)
 
     def __repr__(self) -> str:
         return f"Tool({self.name!r})"
 
-    def parse(self, input: dict[str, Any]) -> dict[str, Any]:
+    def _parse(self, input: dict[str, Any]) -> dict[str, Any]:
         """The handler's arguments. Raises ``ValueError`` if the input does not fit the schema."""
         return self._input.parse(input)
 
-    def wants_approval(self, arguments: Mapping[str, Any]) -> bool:
+    def _wants_approval(self, arguments: Mapping[str, Any]) -> bool:
         rule = self._needs_approval
         try:
             return bool(rule(**arguments) if callable(rule) else rule)
@@ -242,7 +242,7 @@ class Tool:
             logger.warning("needs_approval of %r raised, so a person is asked.", self.name)
             return True
 
-    def attributes(self) -> Attributes:
+    def _attributes(self) -> Attributes:
         found = {
             attrs.OPERATION: genai.EXECUTE_TOOL,
             genai.TOOL_NAME: self.name,
@@ -253,7 +253,7 @@ class Tool:
             found[genai.TOOL_DESCRIPTION] = self.description.partition("\n\n")[0][:256]
         return found
 
-    async def run(self, arguments: dict[str, Any], context: ToolContext) -> Any:
+    async def _run(self, arguments: dict[str, Any], context: ToolContext) -> Any:
         """Call the handler, in a thread if it is a ``def``. No step is made here."""
         if not self._is_async:
             return await anyio.to_thread.run_sync(self._run_in_thread, arguments, context)
@@ -279,7 +279,7 @@ class Tool:
         return last
 
     def _begin(self, arguments: dict[str, Any], context: ToolContext) -> Any:
-        return self.handler(**arguments, **({self._context: context} if self._context else {}))
+        return self.__wrapped__(**arguments, **({self._context: context} if self._context else {}))
 
     def _run_in_thread(self, arguments: dict[str, Any], context: ToolContext) -> Any:
         frame = context._frame
@@ -324,22 +324,22 @@ class Tool:
 
         return dispatch_sync(parent, call, body)
 
-    async def run_as_step(self, frame: Frame, arguments: dict[str, Any]) -> Any:
+    async def _run_as_step(self, frame: Frame, arguments: dict[str, Any]) -> Any:
         capture_arguments(frame, arguments)
-        return capture_value(frame, await self.run(arguments, ToolContext(self.name, None, frame)))
+        return capture_value(frame, await self._run(arguments, ToolContext(self.name, None, frame)))
 
     def _direct(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[dict[str, Any], Frame | None, Call]:
-        definition = self.definition
+        definition = self._definition
         assert definition.signature is not None
         identity = definition.signature.arguments(args, kwargs)
         arguments = dict(zip(self.__signature__.parameters, args, strict=False)) | kwargs
         parent = current_frame(f"The tool {self.name!r}") if definition.asks else CURRENT.get()
         declared = self.__signature__.parameters.values()
         defaults = {each.name: each.default for each in declared if each.default is not each.empty}
-        asks = self.wants_approval(defaults | arguments)
-        call = Call(definition, identity, needs_approval=asks, attributes=self.attributes())
+        asks = self._wants_approval(defaults | arguments)
+        call = Call(definition, identity, needs_approval=asks, attributes=self._attributes())
         return arguments, parent, call
 
 
@@ -348,8 +348,8 @@ class _AsyncTool(Tool):
     async def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments, parent, call = self._direct(args, kwargs)
         if parent is None:
-            return await self.run(arguments, ToolContext(self.name))
-        return await dispatch(parent, call, lambda frame: self.run_as_step(frame, arguments))
+            return await self._run(arguments, ToolContext(self.name))
+        return await dispatch(parent, call, lambda frame: self._run_as_step(frame, arguments))
 
 
 def capture_arguments(frame: Frame, arguments: Any) -> None:

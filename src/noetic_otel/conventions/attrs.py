@@ -97,7 +97,12 @@ STEP_VERSION = attribute("noetic.step.version", "string", _STEP, "Its `version`,
 STEP_SETTINGS = attribute(
     "noetic.step.settings", "string", _STEP, "A digest of a combinator's settings."
 )
-STEP_SOURCE = attribute("noetic.step.source", "string", _STEP, "A hash of the function's source.")
+STEP_SOURCE = attribute(
+    "noetic.step.source",
+    "string",
+    _STEP,
+    "A hash of the function's source; for an agent, a digest of its prompt, model and tools.",
+)
 STEP_IDEMPOTENT = attribute(
     "noetic.step.idempotent", "bool", _STEP, "False if it has a side effect; otherwise absent."
 )

@@ -6,6 +6,8 @@ INVOKE_AGENT = span("invoke_agent", "name", "An agent run: one input, taken to i
 CHAT = span("chat", "model", "A model call, its retries included. Usage stands here alone.")
 EXECUTE_TOOL = span("execute_tool", "name", "A tool call, even one that was refused.")
 CALL_MODEL = span("call_model", "id", "One turn in the run's own conversation.")
+PROMPTED_KINDS = (INVOKE_AGENT, CALL_MODEL)
+"""The steps that have a prompt and a log."""
 
 _AGENT = "agent runs"
 AGENT_NAME = attribute("gen_ai.agent.name", "string", _AGENT, "The agent's name.")

@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from noetic_otel.conventions import attrs, digests, names
+from noetic_otel.conventions import attrs, digests, genai, names
 from noetic_otel.rebuild import content
 from noetic_otel.rebuild.changes import definition
 from noetic_otel.rebuild.cost import FREE, Cost, total
@@ -220,6 +220,8 @@ def _changes(
     (x_in, x_out), (y_in, y_out) = left.values(x), right.values(y)
     x, y = left.made(x), right.made(y)
     codes = {text(node.span.attributes, attrs.STEP_SOURCE) for node in (x, y)}
+    if not compare and text(x.span.attributes, attrs.STEP_KIND) in genai.PROMPTED_KINDS:
+        codes = set()  # An agent's is keyed, as it stands for its prompt.
     # The last part of a definition, the settings, is a digest.
     parts = None if compare else -1
     early: dict[Change, object] = {

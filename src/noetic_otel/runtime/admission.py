@@ -224,7 +224,7 @@ def _limit_passed(
 
 def _open(parent: Frame, call: Call, row: Start, node: Node, task: Any) -> Frame:
     attempt, step = parent.attempt, call.step
-    attributes = step_attributes(call, row, node.path)
+    attributes = step_attributes(call, row, node.path, attempt.digest)
     attributes.update(call.attributes)
     name = f"{step.span_prefix} {call.subject or step.id}"
     span = attempt.journal.child(parent.span, name, attributes, call.span_kind)

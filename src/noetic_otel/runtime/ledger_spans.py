@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from noetic_otel.conventions import attrs, names
+from noetic_otel.conventions import attrs, genai, names
 from noetic_otel.conventions.span import Attributes
 from noetic_otel.ledger.exposure import LedgerStats
+from noetic_otel.ledger.identity import Digester
 from noetic_otel.ledger.retention import Dropped, ranges
 from noetic_otel.runtime.definition import Call
 from noetic_otel.store.records import Start
@@ -18,7 +19,12 @@ _COUNTERS = {
 }
 
 
-def step_attributes(call: Call, row: Start, path: str) -> Attributes:
+def shown_source(row: Start, source: str, digest: Digester) -> str:
+    """A prompt is content, and a short one could be guessed from an unkeyed hash."""
+    return digest(source.encode())[:12] if source and row.kind in genai.PROMPTED_KINDS else source
+
+
+def step_attributes(call: Call, row: Start, path: str, digest: Digester) -> Attributes:
     attributes: Attributes = {
         attrs.NODE_ID: row.step_id,
         attrs.STEP_KIND: row.kind,
@@ -26,7 +32,7 @@ def step_attributes(call: Call, row: Start, path: str) -> Attributes:
         attrs.INPUT_DIGEST: row.digest,
     }
     if call.step.signature is not None:
-        attributes[attrs.STEP_SOURCE] = call.step.signature.source
+        attributes[attrs.STEP_SOURCE] = shown_source(row, call.step.signature.source, digest)
     if row.version:
         attributes[attrs.STEP_VERSION] = row.version
     if row.settings:

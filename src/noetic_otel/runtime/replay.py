@@ -13,7 +13,7 @@ from noetic_otel.ledger.retention import Dropped
 from noetic_otel.ledger.tree import FINISHED, Node
 from noetic_otel.runtime.definition import Call
 from noetic_otel.runtime.frame import Frame
-from noetic_otel.runtime.ledger_spans import step_attributes
+from noetic_otel.runtime.ledger_spans import shown_source, step_attributes
 from noetic_otel.runtime.mailbox import Letter
 from noetic_otel.store.records import Entry, Start, Usage
 
@@ -64,11 +64,11 @@ def serve(parent: Frame, call: Call, row: Start, node: Node, entry: Entry) -> An
         frame.saved_seconds += entry.seconds
     attempt.steps += 1
 
-    attributes = step_attributes(call, row, node.path)
+    attributes = step_attributes(call, row, node.path, attempt.digest)
     attributes[attrs.OUTPUT_DIGEST] = entry.output_digest
     attributes[attrs.SAVED_SECONDS] = entry.seconds
     if signature is not None and entry.source != signature.source:
-        attributes[attrs.REPLAY_SOURCE] = entry.source
+        attributes[attrs.REPLAY_SOURCE] = shown_source(row, entry.source, attempt.digest)
     if usage is not None:
         saved = (
             (attrs.SAVED_INPUT, usage.input_tokens),

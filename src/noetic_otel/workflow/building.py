@@ -75,7 +75,7 @@ class _Builder:
     def __init__(self, registry: Registry, allow_code: bool) -> None:
         self.faults: list[Fault] = []
         self._registry = registry
-        self._known = {what: registry.named(what) for what in _UNKNOWN}
+        self._known = {what: registry._named(what) for what in _UNKNOWN}
         self._allow_code = allow_code
 
     def step(self, node: Node) -> AsyncStep:
@@ -133,9 +133,6 @@ class _Builder:
             **tools,
             **params,
         )
-        # That is an unkeyed hash of the instructions, from which short ones could be guessed.
-        if signature := definition_of(step).signature:
-            signature.source = ""
         return _under(
             step, node.fields["instructions"], node.fields.get("tools"), params, model.name
         )

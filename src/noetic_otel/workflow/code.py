@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import anyio
 from anyio.abc import Process
 
+from noetic_otel.agent.tether import tethered
 from noetic_otel.errors import RunFailure
 from noetic_otel.runtime.definition import Definition
 from noetic_otel.runtime.policy import Retry
@@ -31,6 +32,11 @@ async def _run(id: str, command: list[str], text: str) -> str:
     except OSError as error:
         message = f"{command[0]} could not be started: {error.strerror}."
         raise RunFailure("step_failed", message, step_id=id) from error
+    with tethered(process.pid):
+        return await _output_of(id, process, text)
+
+
+async def _output_of(id: str, process: Process, text: str) -> str:
     output, errors = bytearray(), bytearray()
     try:
         async with anyio.create_task_group() as group:

@@ -46,10 +46,10 @@ class Registry:
             _require("subprocesses", command or None, str, "words for each command")
         _values("workflows", self.workflows)
         for what in ("tools", "layers", "acp_agents"):
-            if len(self.named(what)) != len(getattr(self, what)):
+            if len(self._named(what)) != len(getattr(self, what)):
                 raise _invalid(what, "has two of one name", "Rename or remove one.")
 
-    def named(self, what: str) -> Mapping[str, Any]:
+    def _named(self, what: str) -> Mapping[str, Any]:
         """One of its fields, by the names that a document uses."""
         held = getattr(self, what)
         if isinstance(held, Mapping):

@@ -124,7 +124,7 @@ def _briefing(registry: Registry, allow_code: bool, max_depth: int) -> str:
         del schema["$defs"]["node.run_code"]
         schema["$defs"]["node"]["oneOf"].remove({"$ref": "#/$defs/node.run_code"})
     listed = ["models", "layers", "acp_agents", "workflows"] + ["subprocesses"] * allow_code
-    known: dict[str, Any] = {what: list(registry.named(what)) for what in listed}
+    known: dict[str, Any] = {what: list(registry._named(what)) for what in listed}
     known["tools"] = [tool.spec for tool in registry.tools]
     known["has_default_model"] = registry.model is not None
     return _INSTRUCTIONS.format(depth=max_depth, schema=to_json(schema), names=to_json(known))

@@ -28,7 +28,7 @@ def as_json(model: Any) -> dict[str, Any]:
 class Client:
     def __init__(self, agent: AcpAgent) -> None:
         self._agent = agent
-        self._folders = agent.folders()
+        self._folders = agent._folders()
         self._terminals: dict[str, Terminal] = {}
         self._numbers = itertools.count(1)
         self.listener: Callable[[Mail], None] | None = None

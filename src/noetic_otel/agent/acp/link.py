@@ -22,6 +22,7 @@ from acp import schema
 
 from noetic_otel.agent.acp.client import Client, as_json
 from noetic_otel.agent.acp.options import AcpAgent
+from noetic_otel.agent.tether import tethered
 from noetic_otel.errors import UsageError
 from noetic_otel.models.messages import Image, Text
 
@@ -145,9 +146,10 @@ class Link:
         if not callable(agent.start):
             words = [os.fspath(word) for word in agent.start]
             started = acp.spawn_stdio_transport(
-                *words, env=agent.env, cwd=agent.folders()[0], stderr=stderr.fileno()
+                *words, env=agent.env, cwd=agent._folders()[0], stderr=stderr.fileno()
             )
             reader, writer, self._process = await stack.enter_async_context(started)
+            stack.enter_context(tethered(self._process.pid))
             return reader, writer
         ends = [await asyncio.open_connection(sock=end) for end in socket.socketpair()]
         for _, end in ends:
@@ -173,7 +175,7 @@ class Link:
             if (transport := server.get("type", "stdio")) != "stdio":
                 able = getattr(can.mcp_capabilities, transport, False)
                 self._require(able, f"MCP servers over {transport}")
-        cwd, *others = agent.folders()
+        cwd, *others = agent._folders()
         # An agent that cannot be told of other folders may still ask us for files in them.
         told = others and getattr(can.session_capabilities, "additional_directories", None)
         servers: Any = [dict(server) for server in agent.mcp_servers]

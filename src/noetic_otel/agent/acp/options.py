@@ -86,16 +86,16 @@ class AcpAgent:
             permission_timeout=self.permission_timeout, start_timeout=self.start_timeout
         )
 
-    def folders(self) -> list[str]:
+    def _folders(self) -> list[str]:
         """The working folder first, with links resolved."""
         return [os.path.realpath(each) for each in (self.cwd, *self.additional_directories)]
 
-    def session_terms(self) -> list[Any]:
+    def _session_terms(self) -> list[Any]:
         """What a session is opened with, so what all who share one must agree on."""
         start = self.start if callable(self.start) else [os.fspath(w) for w in self.start]
         offered = [self.read, self.write, self.terminal]
         servers = list(self.mcp_servers)
-        return [self.name, start, dict(self.env), self.folders(), offered, self.mode, servers]
+        return [self.name, start, dict(self.env), self._folders(), offered, self.mode, servers]
 
 
 def _are_paths(given: object) -> bool:

@@ -71,7 +71,7 @@ def _pool_of(attempt: Attempt) -> _Pool:
 
 @contextlib.asynccontextmanager
 async def session(frame: Frame, agent: AcpAgent, keep_alive: str, name: str) -> AsyncIterator[Link]:
-    attempt, terms = frame.attempt, agent.session_terms()
+    attempt, terms = frame.attempt, agent._session_terms()
     pool = _pool_of(attempt)
     if keep_alive == "step":
         link = pool.open(agent)

@@ -7,6 +7,8 @@ import contextlib
 import os
 import signal
 
+from noetic_otel.agent.tether import tethered
+
 _KEPT_BYTES = 4 * 2**20
 # A command's own children may hold its pipe open long after it has ended.
 _LINGER_SECONDS = 0.5
@@ -38,11 +40,13 @@ class Terminal:
 
     async def _read(self) -> None:
         assert self._process.stdout is not None
-        while chunk := await self._process.stdout.read(2**16):
-            self._kept += chunk
-            if (excess := len(self._kept) - self._limit) > 0:
-                self.truncated = True
-                del self._kept[:excess]
+        with tethered(self._process.pid):
+            while chunk := await self._process.stdout.read(2**16):
+                self._kept += chunk
+                if (excess := len(self._kept) - self._limit) > 0:
+                    self.truncated = True
+                    del self._kept[:excess]
+            await self._process.wait()
 
     @property
     def output(self) -> str:

@@ -25,8 +25,6 @@ from noetic_otel.runtime.frame import Frame
 from noetic_otel.store.protocol import Store
 from noetic_otel.store.records import LogLine
 
-_AGENT_STEPS = (genai.INVOKE_AGENT, genai.CALL_MODEL)
-
 
 @dataclass(frozen=True)
 class Whose:
@@ -132,7 +130,7 @@ class Cell:
                 with Inside(frame):
                     private_state(frame)[self.key] = [revision + 1, text]
                 self.store(frame)
-                if frame.call and frame.call.step.kind in _AGENT_STEPS:
+                if frame.call and frame.call.step.kind in genai.PROMPTED_KINDS:
                     memo = read_memo(frame)
                     memo.writes[self.key] = revision + 1, text
                     write_memo(frame, memo)
