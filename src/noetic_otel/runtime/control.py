@@ -14,6 +14,7 @@ from noetic_otel.runtime.definition import Step, definition_of, find_step
 from noetic_otel.runtime.lifecycle import close_attempt, open_attempt
 from noetic_otel.runtime.policy import require_amount
 from noetic_otel.runtime.recovery import recover
+from noetic_otel.runtime.targets import is_same_code
 from noetic_otel.store.records import Commit, Run, RunStatus
 
 if TYPE_CHECKING:
@@ -91,7 +92,9 @@ def reopen(runtime: Runtime, run_id: str, *, unpark: bool, queue: bool) -> None:
 
 def call_of(runtime: Runtime, run: Run, step: Step | None) -> tuple[Step, tuple[Any, ...], Run]:
     """The step and arguments that a stored run was started with. Nothing is imported."""
-    step = step or find_step(run.name)
+    # Any module may have a `main`, and another's must not carry this run on.
+    if step is None and (found := find_step(run.name)) is not None:
+        step = found if is_same_code(run.target, definition_of(found)) else None
     if step is None or definition_of(step, "UNKNOWN_STEP").id != run.name:
         where = f", which is {run.target}" if run.target else ""
         raise UsageError(
