@@ -92,5 +92,5 @@ def test_every_span_arrives_or_is_reported(
     else:
         assert waiting == 0
     assert costs["cpu_us_per_step"] < 2.5 * unexported["cpu_us_per_step"]
-    assert costs["run_seconds"] < 5 * unexported["run_seconds"] + 5
+    assert costs["asleep_seconds"] < costs["run_seconds"] / 2 + 1
     assert costs["peak_mb"] < unexported["peak_mb"] + 40

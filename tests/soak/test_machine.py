@@ -5,8 +5,10 @@ import random
 import resource
 import signal
 import sqlite3
+import tempfile
 import time
 from contextlib import closing, suppress
+from pathlib import Path
 
 import pytest
 
@@ -16,7 +18,8 @@ from noetic_otel.store import sqlite
 from noetic_otel.store.writer import SqlWriter
 from noetic_otel.telemetry import journal
 from tests.soak.jobs import Agents, Witness, Workflow, finish
-from tests.support.lab import Lab, is_killed
+from tests.support.command import command
+from tests.support.lab import RUN, Lab, is_killed
 from tests.support.otlp import Receiver
 
 pytestmark = pytest.mark.soak
@@ -134,6 +137,30 @@ def test_no_side_effect_begins_while_the_store_is_locked(tmp_path, monkeypatch):
     assert lab.notes == []
     lab.run(main)
     assert (lab.notes, lab.findings()) == (["charged"], [])
+
+
+def test_a_read_only_store_is_audited_and_runs_nothing():
+    @step
+    def main():
+        return one(1)
+
+    def as_an_ordinary_user():
+        if os.geteuid() == 0:
+            os.setuid(65534)
+        assert command("audit", RUN, "--store", lab.store).status == 0
+        for run_id in (RUN, "new"):
+            with pytest.raises(StoreError, match=r"STORE_READ_ONLY|STORE_UNAVAILABLE"):
+                lab.run(main, run_id=run_id)
+
+    # Not `tmp_path`, which only its owner can reach.
+    with tempfile.TemporaryDirectory() as name:
+        (lab := Lab(folder := Path(name))).run(main)
+        assert command("audit", RUN, "--store", lab.store).status == 0
+        before = Path(lab.store).read_bytes()
+        for path in (folder, *folder.rglob("*")):
+            path.chmod(0o555 if path.is_dir() else 0o444)
+        assert not is_killed(as_an_ordinary_user)
+        assert Path(lab.store).read_bytes() == before
 
 
 def test_a_child_forked_in_a_step_neither_pays_nor_writes_to_the_run(tmp_path):

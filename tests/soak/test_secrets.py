@@ -187,7 +187,7 @@ def what_left(tmp_path, caplog, capture):
                 runtime.run_sync(main, mark("argument"), run_id="main")
             runtime.approve(runtime.pending()[0].id, reason=mark("reason"))
             channel("outside", external=True).handle(runtime, "main").send(mark("outside_send"))
-            assert runtime.resume_sync("main") == mark("result")
+            assert runtime.resume_sync("main", step=main) == mark("result")
             anyio.run(converse, runtime)
 
             jobs = [raises, model_fails, output_fails, all_fail]
