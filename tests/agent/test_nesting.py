@@ -16,6 +16,7 @@ from noetic_otel.agent import (
     invoke_tool,
     tool,
 )
+from noetic_otel.agent.context import Layer, current_layer, with_context
 from noetic_otel.models import Message, Reply, ScriptedModel
 
 
@@ -150,3 +151,21 @@ def test_one_policy_needs_no_list_and_messages_are_no_input(harness):
 
     with pytest.raises(UsageError, match="INVALID_HISTORY"):
         harness.run(main, run_id="third")
+
+
+def test_the_hooks_of_overlapping_calls_lose_no_write(harness, either_loop):
+    async def count(context, *_):
+        seen = context.state or 0
+        await anyio.sleep(0.002)
+        context.state = seen + 1
+
+    look = tool(lambda: "seen", name="look", concurrency="shared", idempotent=True)
+    agent = Agent("a", ScriptedModel([Reply(calls=[("look", {})] * 4), "done"]), tools=[look])
+
+    @step
+    async def main(input):
+        await agent(input)
+        return current_layer("n").state
+
+    layer = Layer("n", on_item_append=count, before_tool_call=count)
+    assert harness.run(with_context("w", main, [layer]), "go") == 1 + 4 + 4

@@ -1,6 +1,8 @@
 import copy
 import json
 import random
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -241,3 +243,29 @@ def test_fuzzed_bytes_never_escape_as_another_error(registry):
         except UsageError:
             refused += 1
     assert refused > 200
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces this limit.")
+def test_the_limits_hold_under_a_memory_cap(tmp_path):
+    program = """
+import json, pathlib, resource, psutil
+from noetic_otel import UsageError
+from noetic_otel.workflow import Registry, workflow
+
+def doubling(level):
+    refs = [{"kind": "subflow", "id": id, "ref": f"w{level + 1}"} for id in "abcdefgh"]
+    return {"version": 1, "root": {"kind": "sequence", "id": "s", "steps": refs}}
+
+with open("huge.json", "wb") as file:
+    file.truncate(2**32)
+registry = Registry(workflows={f"w{level}": doubling(level) for level in range(11)})
+room = psutil.Process().memory_info().vms + 400 * 2**20
+resource.setrlimit(resource.RLIMIT_AS, (room, room))
+for given in (pathlib.Path("huge.json"), "[" * 2**21, "[" + "{}," * 2**19 + "{}]", doubling(0)):
+    try:
+        workflow(given, registry)
+    except UsageError as error:
+        print(error.code)
+"""
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True)
+    assert done.stdout.split() == [b"WORKFLOW_VALIDATION_FAILED"] * 4, done.stderr

@@ -13,7 +13,7 @@ from noetic_otel.agent import events as ev
 from noetic_otel.agent.compaction import SUMMARY_INSTRUCTIONS, SUMMARY_MAX_TOKENS, summary_fault
 from noetic_otel.agent.drafting import DraftWriter
 from noetic_otel.agent.log import message_events
-from noetic_otel.agent.oneshot import REFUSALS, chat_call, hear_out
+from noetic_otel.agent.oneshot import CHAT, REFUSALS, chat_call, hear_out
 from noetic_otel.agent.recovery import terminal_for
 from noetic_otel.agent.run import AgentRun, evaluate
 from noetic_otel.agent.settings import checked_instructions
@@ -32,7 +32,6 @@ from noetic_otel.runtime.dispatch import dispatch
 from noetic_otel.runtime.frame import Frame
 from noetic_otel.runtime.signature import Arguments
 
-_CHAT = Definition("chat", genai.CHAT)
 _SUMMARY = Definition("summary", genai.CHAT)
 _GUIDANCE = "guidance"
 _NO_ARGUMENTS = Arguments(b"{}")
@@ -59,7 +58,7 @@ class ModelStep(Hooks):
     async def take(self) -> None:
         run, run.guidance = self._run, []
         for key in self._keys():
-            call = _call(_CHAT, key, run.model, {**run.attributes, genai.TURN: self._turn}, self)
+            call = _call(CHAT, key, run.model, {**run.attributes, genai.TURN: self._turn}, self)
             value = await dispatch(run.frame, call, self._body)
             if _GUIDANCE not in value:
                 break
@@ -77,8 +76,8 @@ class ModelStep(Hooks):
         async def from_log(_: Frame) -> Any:
             return _value(Message("assistant", text), reason)
 
-        for key in itertools.takewhile(lambda key: run.step_row(_CHAT.id, key), self._keys()):
-            await dispatch(run.frame, _call(_CHAT, key, run.model, {}), from_log)
+        for key in itertools.takewhile(lambda key: run.step_row(CHAT.id, key), self._keys()):
+            await dispatch(run.frame, _call(CHAT, key, run.model, {}), from_log)
 
     async def _body(self, frame: Frame) -> Any:
         run, settings = self._run, self._run.settings

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from noetic_otel.agent import content
 from noetic_otel.agent.metering import model_attributes
 from noetic_otel.agent.stream import ask
+from noetic_otel.conventions import genai
 from noetic_otel.conventions.span import CLIENT, INTERNAL, Attributes
 from noetic_otel.models.events import ModelEvent, TextDelta, ToolCallEnd
 from noetic_otel.models.messages import Message
@@ -15,6 +16,7 @@ from noetic_otel.runtime.definition import NO_HOOKS, Call, Definition, Hooks
 from noetic_otel.runtime.frame import Frame
 from noetic_otel.runtime.signature import Arguments
 
+CHAT = Definition("chat", genai.CHAT)
 REFUSALS = ("refusal", "content_filter")
 
 

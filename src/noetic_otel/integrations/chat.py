@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from opentelemetry import trace
 
 from noetic_otel.agent.metering import Meter, model_attributes, sole_instrumentation
+from noetic_otel.agent.oneshot import CHAT
 from noetic_otel.conventions import attrs, genai
 from noetic_otel.conventions.span import CLIENT
 from noetic_otel.errors import UsageError
@@ -19,7 +20,7 @@ from noetic_otel.models.hosted import host_and_port
 from noetic_otel.models.prices import Price, checked_prices, listed_cost
 from noetic_otel.models.protocol import Model, ModelRequest
 from noetic_otel.models.schema import to_json
-from noetic_otel.runtime.definition import Call, Definition
+from noetic_otel.runtime.definition import Call
 from noetic_otel.runtime.dispatch import dispatch, dispatch_sync
 from noetic_otel.runtime.frame import CURRENT, Frame
 from noetic_otel.runtime.signature import arguments_of
@@ -32,8 +33,6 @@ Messages = Sequence[dict[str, Any]]
 
 NOT_THE_QUESTION = ("timeout", "extra_headers")
 """Options of a request that do not decide its reply."""
-
-_STEP = Definition(genai.CHAT, genai.CHAT)
 
 
 class TheirModel(Model):
@@ -104,7 +103,7 @@ class Chat:
         model = self.model
         named = {"model": [model.provider, model.name], **_with_schemas(self.request)}
         return Call(
-            _STEP,
+            CHAT,
             arguments_of(named),
             subject=model.name,
             span_kind=CLIENT,

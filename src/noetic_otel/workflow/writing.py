@@ -8,10 +8,9 @@ from typing import Any
 
 from noetic_otel.agent.agent import arguments_for, inputs_of, one_input
 from noetic_otel.agent.checks import at_least
-from noetic_otel.agent.oneshot import REFUSALS, chat_call, hear_out
+from noetic_otel.agent.oneshot import CHAT, REFUSALS, chat_call, hear_out
 from noetic_otel.agent.run import evaluate
 from noetic_otel.agent.settings import checked_instructions, checked_model
-from noetic_otel.conventions import genai
 from noetic_otel.conventions import workflow as names
 from noetic_otel.errors import RunFailure
 from noetic_otel.models.messages import Content, Message
@@ -28,7 +27,6 @@ from noetic_otel.workflow.registry import Registry
 from noetic_otel.workflow.running import DEFAULT_DEPTH, Program, checked_options
 from noetic_otel.workflow.schema import document_schema
 
-_CHAT = Definition("chat", genai.CHAT)
 _INSTRUCTIONS = """\
 Write a workflow document that carries out the user's task. Reply with its JSON and nothing else.
 Each node takes text and gives text. Ids must be unique, and nodes may nest {depth} deep below the \
@@ -99,7 +97,7 @@ def write_workflow(
         for revision in range(max_revisions + 1):
             frame.span.record.attributes[names.REVISIONS] = revision
             request = ModelRequest(tuple(messages), prompt, max_tokens=max_tokens)
-            call = chat_call(_CHAT, arguments_of({"revision": revision}), writer)
+            call = chat_call(CHAT, arguments_of({"revision": revision}), writer)
             ask = functools.partial(draft, writer, request, revision == max_revisions)
             text, faults = await dispatch(frame, call, ask)
             if not faults:

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 import anyio
 from msgspec.structs import replace
@@ -36,6 +37,8 @@ if TYPE_CHECKING:
 LAST_VIEW = "model.view_tokens"
 """Private state: the latest view's tokens, by layer."""
 _GUIDED_REPEATS = 3
+
+_locks: WeakValueDictionary[int, anyio.Lock] = WeakValueDictionary()
 
 
 @dataclass(eq=False)
@@ -155,7 +158,11 @@ class Stack(Extension):
         return await self._append(item)
 
     async def _append(self, item: Message) -> Content:
-        frame, changes = current_frame(), []
+        async with _one_at_a_time(frame := current_frame()):
+            return await self._rewrite(frame, item)
+
+    async def _rewrite(self, frame: Frame, item: Message) -> Content:
+        changes = []
         for mounted in self.having("on_item_append"):
             context = LayerContext(mounted, frame)
             heard = await mounted.hear(
@@ -178,11 +185,17 @@ def stack_of(frame: Frame) -> Stack | None:
     return next((each for each in found if isinstance(each, Stack)), None)
 
 
+def _one_at_a_time(frame: Frame) -> anyio.Lock:
+    """Shared calls overlap, and their hooks would each write over the state that the other read."""
+    return _locks.setdefault(id(frame.state), anyio.Lock(fast_acquire=True))
+
+
 async def _judge_call(mounted: Mounted, name: str, input: dict[str, Any]) -> Deny | str:
-    context = LayerContext(mounted, current_frame())
-    heard = await mounted.hear(
-        "before_tool_call", context, name, copy.deepcopy(input), check=as_verdict
-    )
+    async with _one_at_a_time(frame := current_frame()):
+        context = LayerContext(mounted, frame)
+        heard = await mounted.hear(
+            "before_tool_call", context, name, copy.deepcopy(input), check=as_verdict
+        )
     return Deny(heard.value.text) if isinstance(heard.value, Guide) else heard.value or "abstain"
 
 

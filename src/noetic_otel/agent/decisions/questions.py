@@ -82,7 +82,7 @@ class Question:
                 f"Give {least} to {most} distinct strings that are not empty.",
             )
 
-    def answer(self, figures: Sequence[float] | None) -> Answer:
+    def _answer(self, figures: Sequence[float] | None) -> Answer:
         """From one probability for a boolean, or one for each outcome. The first wins a tie."""
         if figures is None:
             return Answer(refused=True)

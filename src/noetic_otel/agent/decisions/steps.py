@@ -20,10 +20,10 @@ from noetic_otel.agent.decisions.questions import (
     is_probability,
 )
 from noetic_otel.agent.decisions.weighing import DecisionModel, Figures
-from noetic_otel.agent.oneshot import chat_call, hear_out
+from noetic_otel.agent.oneshot import CHAT, chat_call, hear_out
 from noetic_otel.agent.run import evaluate
 from noetic_otel.agent.settings import checked_model
-from noetic_otel.conventions import decisions, genai
+from noetic_otel.conventions import decisions
 from noetic_otel.errors import UsageError
 from noetic_otel.flow.conditional import conditional
 from noetic_otel.flow.verdicts import LoopSnapshot, Predicate, Verdict
@@ -42,8 +42,6 @@ from noetic_otel.telemetry.recording import RecordedSpan
 
 VIEW_TOKENS = 8000
 VIEWS = ("full", "layers", "none")
-
-_CHAT = Definition("chat", genai.CHAT)
 
 
 class decide:
@@ -130,10 +128,10 @@ class decide:
         for number in range(1 if native else self._samples):
             # An unfinished step keeps its path when its questions change. Its samples must not.
             arguments = arguments_of({"sample": number, "asked": to_json(self._asked)})
-            call = chat_call(_CHAT, arguments, checked_model(model))
+            call = chat_call(CHAT, arguments, checked_model(model))
             samples.append(await dispatch(frame, call, sample))
         answers = {
-            id: question.answer(weighing.averaged(samples, id))
+            id: question._answer(weighing.averaged(samples, id))
             for id, question in self.questions.items()
         }
         decision = Decision(answers, source)
