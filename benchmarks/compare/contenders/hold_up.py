@@ -66,4 +66,5 @@ def _tail(seconds):
     """The median, the 99th percentile and the longest."""
     if not seconds:
         return None
-    return [statistics.median(seconds), statistics.quantiles(seconds, n=100)[-1], max(seconds)]
+    percentiles = statistics.quantiles(seconds, n=100, method="inclusive")
+    return [percentiles[49], percentiles[98], max(seconds)]
