@@ -12,6 +12,7 @@ import importlib.metadata
 import json
 import os
 import platform
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -74,12 +75,14 @@ def parse_options() -> argparse.Namespace:
         "--large-rounds", type=int, default=3, help="at most, at ten times the size"
     )
     parser.add_argument("--large-peers", action="store_true", help="the peers at that size too")
-    parser.add_argument("--output", type=Path, default=CACHE, help="the folder for the results")
+    parser.add_argument("--publish", action="store_true", help="update docs/performance.md")
     options = parser.parse_args()
     if unknown := [name for name in options.rows if name not in known]:
         parser.error(f"there is no row {unknown[0]!r}; choose from {', '.join(known)}")
     if options.rounds < 1 or options.large_rounds < 0:
         parser.error("--rounds must be at least 1, and --large-rounds at least 0")
+    if options.publish and options.rows:
+        parser.error("--publish needs every row, so that the page's figures come from one run")
     if not os.path.exists(PEERS_PYTHON):
         parser.error("the peers are not installed; run `make bench`")
     options.rows = options.rows or known
@@ -100,21 +103,31 @@ def main() -> None:
             ((version,),) = bench.postgres.execute("SHOW server_version")
             results["machine"]["versions"]["PostgreSQL"] = version.split()[0]
     results["seconds"] = round(time.monotonic() - began)
-    options.output.mkdir(parents=True, exist_ok=True)
-    figures, tables = options.output.resolve() / "results.json", report.as_markdown(results)
+    write(results)
+    if options.publish:
+        publish(results)
+
+
+def write(results: dict[str, Any]) -> None:
+    figures, tables = CACHE / "results.json", "\n\n".join(report.sections(results).values())
     figures.write_text(json.dumps(results, indent=1) + "\n")
-    figures.with_suffix(".md").write_text(tables)
+    figures.with_suffix(".md").write_text(tables + "\n")
     print(tables)
     if results["rows"]:
-        draw = [
-            PEERS_PYTHON,
-            "-m",
-            "benchmarks.compare.chart",
-            figures,
-            figures.with_suffix(".png"),
-        ]
+        draw = [PEERS_PYTHON, "-m", "benchmarks.compare.chart", figures, CACHE / "results.png"]
         subprocess.run(draw, cwd=ROOT, check=True)
-    print(f"Wrote {options.output / 'results'}.*")
+    print(f"\nWrote {CACHE / 'results'}.*")
+
+
+def publish(results: dict[str, Any]) -> None:
+    """Put the chart in the docs, and each table between the page's comments of its name."""
+    page = ROOT / "docs" / "performance.md"
+    text = page.read_text()
+    for name, table in report.sections(results).items():
+        before, opening, rest = text.partition(f"<!-- {name} -->")
+        text = f"{before}{opening}\n{table}\n\n{rest[rest.index('<!-- end -->') :]}"
+    page.write_text(text)
+    shutil.copyfile(CACHE / "results.png", ROOT / "docs" / "images" / "performance.png")
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ def _per_unit(samples: list[dict[str, float]], size: int) -> dict[str, Any]:
     return times | {"peak_mib": median(sample["peak_mib"] for sample in samples)}
 
 
-def as_markdown(results: dict[str, Any]) -> str:
+def sections(results: dict[str, Any]) -> dict[str, str]:
     machine, rows = results["machine"], list(results["rows"].values())
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     parts = [
@@ -53,7 +53,8 @@ def as_markdown(results: dict[str, Any]) -> str:
             _hold_up(results.get("hold_up", {})),
         ),
     ]
-    return "\n\n".join(filter(None, parts)) + "\n"
+    names = ("machine", "comparison", "scaling", "hold-up")
+    return {name: part for name, part in zip(names, parts, strict=True) if part}
 
 
 def _comparison(rows: list[Any]) -> Iterator[list[str]]:

@@ -24,7 +24,7 @@ def resume_row(*seconds):
     }
     machine = dict.fromkeys(("processor", "cores", "system", "load_at_start"), 1) | {"versions": {}}
     rows = {"resume": report.summarise(row, samples)}
-    return report.as_markdown({"machine": machine, "seconds": 1, "rows": rows})
+    return report.sections({"machine": machine, "seconds": 1, "rows": rows})["comparison"]
 
 
 def test_ours_is_compared_with_the_fastest_peer_that_does_the_same_work():
