@@ -15,8 +15,9 @@ import msgspec
 import typer
 
 from noetic_otel.cli.documents import AllowCodeOption, MaxDepthOption, RegistryOption, Terms
-from noetic_otel.cli.operate import STILL_GOING, existing_runtime, request_lines, store_flag
-from noetic_otel.cli.options import JsonOption, StoreOption
+from noetic_otel.cli.operate import STILL_GOING, existing_runtime
+from noetic_otel.cli.options import JsonOption, StoreOption, store_flag
+from noetic_otel.cli.requests import request_lines
 from noetic_otel.cli.settings import Settings, takes_settings
 from noetic_otel.cli.steps import load_root, parse_arguments
 from noetic_otel.cli.terminal import say, say_json, say_lines

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from contextlib import closing
 from typing import Annotated
 
 import typer
@@ -27,11 +28,8 @@ def log(
     from noetic_otel.agent.storage import read_logs
     from noetic_otel.runtime.recovery import open_recovered
 
-    opened = open_recovered(store, create=False)
-    try:
+    with closing(open_recovered(store)) as opened:
         logs = read_logs(opened, run_id)
-    finally:
-        opened.close()
     if not logs:
         raise UsageError(
             "NO_AGENT_LOG",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import shlex
 from collections.abc import Callable
 from typing import Annotated, Any, Concatenate, ParamSpec
 
@@ -28,6 +29,32 @@ RunArgument = Annotated[
     str | None,
     typer.Argument(metavar="RUN", help="A run id or trace id. Optional if there is only one."),
 ]
+FromOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--from",
+        metavar="SOURCE",
+        help="A trace file, a folder, `-`, or a Jaeger or Tempo URL. Repeatable.",
+        rich_help_panel=_WHERE,
+    ),
+]
+SinceOption = Annotated[
+    str | None,
+    typer.Option(metavar="WHEN", help="How far back to search a server.", rich_help_panel=_WHERE),
+]
+HeaderOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--header",
+        metavar="'NAME: VALUE'",
+        help="A header for the server. Repeatable.",
+        rich_help_panel=_WHERE,
+    ),
+]
+TimeoutOption = Annotated[
+    float,
+    typer.Option(metavar="SECONDS", help="How long to wait for a server.", rich_help_panel=_WHERE),
+]
 
 
 def _source(
@@ -41,15 +68,7 @@ def _source(
             rich_help_panel=_WHERE,
         ),
     ] = None,
-    origins: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--from",
-            metavar="SOURCE",
-            help="A trace file, a folder, `-`, or a Jaeger or Tempo URL. Repeatable.",
-            rich_help_panel=_WHERE,
-        ),
-    ] = None,
+    origins: FromOption = None,
     since: Annotated[
         str | None,
         typer.Option(
@@ -58,21 +77,8 @@ def _source(
             rich_help_panel=_WHERE,
         ),
     ] = None,
-    headers: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--header",
-            metavar="'NAME: VALUE'",
-            help="A header for the server. Repeatable.",
-            rich_help_panel=_WHERE,
-        ),
-    ] = None,
-    timeout: Annotated[
-        float,
-        typer.Option(
-            metavar="SECONDS", help="How long to wait for a server.", rich_help_panel=_WHERE
-        ),
-    ] = 30.0,
+    headers: HeaderOption = None,
+    timeout: TimeoutOption = 30.0,
 ) -> Source:
     return Source.from_options(store, origins or [], since, headers or [], timeout)
 
@@ -101,3 +107,8 @@ def shares_options(command: Callable[..., None], make: Callable[..., Any]) -> Ca
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper
+
+
+def store_flag(store: str | None) -> str:
+    """A URL may hold a password, so it is never echoed."""
+    return "" if store is None else f" --store {'URL' if '://' in store else shlex.quote(store)}"

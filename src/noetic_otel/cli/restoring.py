@@ -8,41 +8,22 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from noetic_otel.cli import terminal, words
-from noetic_otel.cli.options import JsonOption, RunArgument, StoreOption
+from noetic_otel.cli.options import (
+    FromOption,
+    HeaderOption,
+    JsonOption,
+    RunArgument,
+    SinceOption,
+    StoreOption,
+    TimeoutOption,
+    store_flag,
+)
 from noetic_otel.cli.source import Source
 from noetic_otel.errors import UsageError
 
 if TYPE_CHECKING:
     from noetic_otel.restoring.restore import Reading
 
-_WHERE = "Where to read"
-
-FromOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--from",
-        metavar="SOURCE",
-        help="A trace file, a folder, `-`, or a Jaeger or Tempo URL. Repeatable.",
-        rich_help_panel=_WHERE,
-    ),
-]
-SinceOption = Annotated[
-    str | None,
-    typer.Option(metavar="WHEN", help="How far back to search a server.", rich_help_panel=_WHERE),
-]
-HeaderOption = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--header",
-        metavar="'NAME: VALUE'",
-        help="A header for the server. Repeatable.",
-        rich_help_panel=_WHERE,
-    ),
-]
-TimeoutOption = Annotated[
-    float,
-    typer.Option(metavar="SECONDS", help="How long to wait for a server.", rich_help_panel=_WHERE),
-]
 CutOffOption = Annotated[
     bool,
     typer.Option(
@@ -147,7 +128,4 @@ def _some(paths: tuple[str, ...]) -> str:
 
 def _say_how_to_resume(run_id: str, store: str | None, step: str | None) -> None:
     command = ["noetic-otel", "resume", run_id, *(["--step", step] if step else [])]
-    if store is not None:
-        # A URL may hold a password.
-        command += ["--store", "URL" if "://" in store else store]
-    terminal.say(f"Next: {shlex.join(command)}")
+    terminal.say(f"Next: {shlex.join(command)}{store_flag(store)}")

@@ -109,7 +109,7 @@ class Runtime(Operations):
                 "capture_values exports values exactly as they are, past the redact hook.",
                 "A redacted value could not be replayed. Give only one of the two.",
             )
-        placement.require_choice(subprocess)
+        placement.require_placement(subprocess)
         self._subprocess = subprocess
         self._captures_values = bool(capture_values)
         self._keeps_capturing = capture_values is not False and redact is None

@@ -1,7 +1,7 @@
 """The one path that every kind of step takes: admit it, run its body, record how it ended.
 
-``admit`` and ``finish`` hold the decisions and are plain functions. This module only drives them,
-once for ``async def`` and once for ``def``.
+``admission`` and ``completion`` hold the decisions, in plain functions. This module drives them,
+once for ``async def`` and once for ``def``, and runs the body's tries between them.
 """
 
 from __future__ import annotations

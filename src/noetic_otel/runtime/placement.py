@@ -86,7 +86,7 @@ def in_subprocess(step: F, choice: bool = True) -> F:
     This beats the step's own ``subprocess``, and the runtime's.
     """
     definition = definition_of(step, "UNKNOWN_STEP")
-    require_choice(choice)
+    require_placement(choice)
     if definition.placed is None:
         raise UsageError(
             "INVALID_STEP_OPTIONS",
@@ -98,7 +98,7 @@ def in_subprocess(step: F, choice: bool = True) -> F:
     return cast(F, variant)
 
 
-def require_choice(choice: object) -> None:
+def require_placement(choice: object) -> None:
     if not isinstance(choice, bool | None):
         raise UsageError("INVALID_STEP_OPTIONS", f"subprocess is {choice!r}.", "Use True or False.")
 
@@ -154,7 +154,7 @@ async def within(frame: Frame, choice: bool | None, work: Callable[[], Awaitable
 
         return await hosting(frame, work)
     if choice is False:
-        frame.ambient = {key: value for key, value in frame.ambient.items() if key != PLACE}
+        _unplace(frame)
     return await work()
 
 
@@ -162,9 +162,13 @@ def _starts_process(frame: Frame, choice: bool | None) -> bool:
     return frame.ambient.get(PLACE) is True if choice is None else choice
 
 
+def _unplace(frame: Frame) -> None:
+    frame.ambient = {key: value for key, value in frame.ambient.items() if key != PLACE}
+
+
 def _return_to_default(frame: Frame) -> None:
     """A code step's ``False`` is about its own function. What that calls follows the runtime."""
-    frame.ambient = {key: value for key, value in frame.ambient.items() if key != PLACE}
+    _unplace(frame)
     if frame.attempt.runtime._subprocess:
         frame.ambient = {**frame.ambient, PLACE: True}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import threading
@@ -68,8 +69,13 @@ def cut_off(attempts: Sequence[Attempt]) -> None:
 
     If the store does not answer in time, that recovery is left to whoever opens it next.
     """
-    threads = [threading.Thread(target=_cut_off, args=(one,), daemon=True) for one in attempts]
-    deadline = time.monotonic() + _CUT_SECONDS
+    do_within(_CUT_SECONDS, [functools.partial(_cut_off, one) for one in attempts])
+
+
+def do_within(seconds: float, chores: Sequence[Callable[[], object]]) -> None:
+    """Do the chores side by side, and leave behind any that has not finished in time."""
+    threads = [threading.Thread(target=chore, daemon=True) for chore in chores]
+    deadline = time.monotonic() + seconds
     for thread in threads:
         thread.start()
     for thread in threads:

@@ -24,7 +24,7 @@ from weakref import WeakValueDictionary
 from opentelemetry import trace
 
 from noetic_otel.runtime.frame import CURRENT
-from noetic_otel.runtime.shutdown import SHIP_SECONDS, wind_down
+from noetic_otel.runtime.shutdown import SHIP_SECONDS, do_within, wind_down
 
 if TYPE_CHECKING:
     from noetic_otel.runtime.core import Runtime
@@ -134,12 +134,7 @@ class Interruption:
         chores = [runtime._close_export for runtime in self._runtimes]
         if flush := getattr(trace.get_tracer_provider(), "force_flush", None):
             chores.append(flush)
-        threads = [threading.Thread(target=chore, daemon=True) for chore in chores]
-        deadline = time.monotonic() + SHIP_SECONDS + 0.5
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join(max(0.0, deadline - time.monotonic()))
+        do_within(SHIP_SECONDS + 0.5, chores)
 
     def _terminate(self) -> NoReturn:
         self._delivered = True

@@ -14,6 +14,7 @@ from noetic_otel.errors import UsageError
 from noetic_otel.ledger import classes, identity, values
 
 _PLAIN = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_DEF = ("def ", "async def ")
 
 
 class Arguments(NamedTuple):
@@ -135,12 +136,8 @@ def source_hash(function: Callable[..., Any]) -> str:
     if text := inspect.cleandoc("\n" + "".join(lines[first:])):
         return identity.fingerprint(text.encode(errors="replace")).hex()[:12]
     constants = [c for c in code.co_consts if not isinstance(c, types.CodeType | frozenset)]
-    return identity.fingerprint(code.co_code + ascii([constants, code.co_names]).encode()).hex()[
-        :12
-    ]
-
-
-_DEF = ("def ", "async def ")
+    compiled = code.co_code + ascii([constants, code.co_names]).encode()
+    return identity.fingerprint(compiled).hex()[:12]
 
 
 def _last_line(code: types.CodeType) -> int:

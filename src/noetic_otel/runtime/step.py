@@ -88,7 +88,7 @@ def _code_step(
     **options: Any,
 ) -> Callable[..., Any]:
     _check_options(function, options)
-    placement.require_choice(subprocess)
+    placement.require_placement(subprocess)
     step_id = getattr(function, "__name__", "") if id is None else id
     if version is not None:
         require_name("version", str(version), "INVALID_STEP_OPTIONS")
