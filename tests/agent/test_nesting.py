@@ -18,6 +18,7 @@ from noetic_otel.agent import (
 )
 from noetic_otel.agent.context import Layer, current_layer, with_context
 from noetic_otel.models import Message, Reply, ScriptedModel
+from tests.support.command import command
 
 
 def calling(name, called, then="done", **options):
@@ -169,3 +170,12 @@ def test_the_hooks_of_overlapping_calls_lose_no_write(harness, either_loop):
 
     layer = Layer("n", on_item_append=count, before_tool_call=count)
     assert harness.run(with_context("w", main, [layer]), "go") == 1 + 4 + 4
+
+
+def test_show_says_what_a_completed_agent_fell_short_of(harness):
+    act = tool(lambda: "ok", name="act")
+    agent = calling("a", act, policies=Policy.rules({}), max_turns=1, check_delivery=True)
+    harness.run(with_context("w", agent, [Layer("l", recall=lambda _: 1 / 0)]), "go")
+    shown = command("show", "--store", str(harness.location)).out
+    for remark in ("stopped early: max_turns", "delivered nothing", "by rules", "layers' hooks"):
+        assert remark in shown

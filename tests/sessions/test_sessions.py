@@ -323,3 +323,22 @@ async def test_waiting_on_a_session_that_is_not_open_says_so(runtime, caplog):
     with anyio.move_on_after(0.01):
         await Session(runtime, Agent("a", scripted())).ask("hello")
     assert "async with session" in caplog.text
+
+
+async def test_a_resume_that_fails_before_its_calls_keeps_the_turn_open(runtime):
+    ran, faults = [], []
+
+    def init(_):
+        if faults:
+            raise faults[0]
+
+    async with Session(runtime, asking("a", ran), layers=[Layer("l", init=init)]) as session:
+        with pytest.raises(RunPaused):
+            await session.ask("call")
+        faults.append(OSError("down"))
+        runtime.approve(runtime.pending()[0].id)
+        with pytest.raises(OSError):
+            await session.response()
+        faults.clear()
+        assert (await session.response()).text == "re null"
+    assert ran == ["work"]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from noetic_otel.cli import words
 from noetic_otel.cli.terminal import safe
-from noetic_otel.conventions import attrs, names
+from noetic_otel.conventions import attrs, context, genai, names
 from noetic_otel.conventions.span import ERROR
 from noetic_otel.rebuild import Node, drops
 from noetic_otel.rebuild.causes import EXPECTED
@@ -52,9 +52,28 @@ def remarks(node: Node) -> Iterator[Remark]:
         yield Remark("won by path", detail=str(node.winner))
     if node.seq == 1 and not node.path:
         yield Remark(_start(node))
+    yield from _agent(node)
     if node.span.events:
         yield from _drops(node)
         yield from _events(node)
+
+
+def _agent(node: Node) -> Iterator[Remark]:
+    """An agent's step completes however early it stopped, and whatever its layers left out."""
+    found = node.span.attributes
+    ending = text(found, genai.AGENT_OUTCOME)
+    if node.outcome == "completed" and ending not in ("", "completed"):
+        yield Remark(f"stopped early: {safe(ending, 40)}", WARN)
+    if found.get(genai.DELIVERY_PASSED) is False:
+        yield Remark("delivered nothing", WARN)
+    if text(found, genai.TOOL_DECISION) == "denied":
+        yield Remark("denied", WARN, "by " + safe(text(found, genai.TOOL_DECIDED_BY), 40))
+    if failures := count(found, context.HOOK_FAILURES):
+        yield Remark("{} failed among its layers' hooks", WARN, number=failures)
+    if (reason := text(found, context.REANCHOR_REASON)) not in ("", "cold-start"):
+        yield Remark("re-anchored", DIM, safe(reason, 40))
+    if context.HISTORY_DROPPED in found or context.ITEMS_DROPPED in found:
+        yield Remark("view cut to fit")
 
 
 def _start(node: Node) -> str:
@@ -105,5 +124,5 @@ def _events(node: Node) -> Iterator[Remark]:
             yield Remark(f"answered: {text(found, 'answer')}", "magenta", detail)
         elif event.name == names.ORPHANED:
             yield Remark("orphaned side effects: {}", BAD, text(found, "path"), 1)
-        elif event.name.startswith(("agent.", "spawn.")):
+        elif event.name.startswith(("agent.", "spawn.")) and event.name != genai.DELIVERY:
             yield Remark(f"{{}} {event.name}", number=1)

@@ -182,15 +182,17 @@ class Driver:
         self.failure = run_id, error
         message = error.message if isinstance(error, RunFailure) else str(error)
         failure = kind, printable(message[:2000])
-        unheard = await self.stored(self._unheard, step.turn)
-        return Ended(run_id, "error", step.usage, error=failure, unheard=unheard)
-
-    def _unheard(self, turn: OpenTurn) -> int:
-        runs = EventLog.read(self._runtime._store, log_name(self._thread_id)).progress.runs
-        own = [run for run in runs if run.owner and run.owner.run_id == turn.run_id]
+        log = await self.stored(EventLog.read, self._runtime._store, log_name(self._thread_id))
+        own = [run for run in log.progress.runs if run.owner and run.owner.run_id == run_id]
+        turn = step.turn
+        if own and own[-1].unanswered and kind != "budget_exceeded" and not turn.stopped:
+            # A resume failed before it reached its calls. To end the turn would lose an approval,
+            # or leave to the model a side effect that a person should be asked about.
+            raise error
         left = len(turn.inputs) + len(turn.joined) - sum(run.inputs for run in own)
         # Once the agent has begun, the next input is one that a hook raised on, and would again.
-        return max(left - bool(own), 0)
+        unheard = max(left - bool(own), 0)
+        return Ended(run_id, "error", step.usage, error=failure, unheard=unheard)
 
     async def _end(self, turn: OpenTurn, ended: Ended) -> None:
         await self.stored(self.queue.end, turn, ended)
