@@ -100,3 +100,25 @@ def test_a_figure_that_is_no_count_is_not_reported(wrong):
 def test_a_budget_is_not_proved_while_any_call_is_unmetered(others, verdict):
     run = rebuild_run([span(1), chat(2, 1, 10, 2), *others])
     assert check_runs([run], Rules(max_tokens=100)).verdict == verdict
+
+
+def test_a_total_says_which_calls_it_leaves_out():
+    (anomaly,) = rebuild_run([span(1), chat(2, 1, 10, 2), span(3, 1, "chat m")]).anomalies
+    assert (anomaly.kind, anomaly.count) == ("unmetered", 1)
+
+
+def test_an_agent_that_takes_over_inside_a_model_call_is_counted_apart():
+    first, agent, second = chat(1, None, 10, 2), span(2, 1, "helper", AGENT), chat(3, 2, 20, 4)
+    assert tokens(first, agent, second) == (30, 6)
+    agent.resource = {"service.name": "an agent served as a model"}
+    assert tokens(chat(1, None, 20, 4), agent, second) == (20, 4)
+
+
+def test_an_embedding_inside_a_chat_is_another_call():
+    embedding = {"gen_ai.operation.name": "embeddings"}
+    inside = [chat(2, 1, 8, 0, embedding), chat(3, 2, 8, 0, embedding)]
+    assert tokens(chat(1, None, 10, 2), *inside) == (18, 2)
+
+
+def test_a_report_of_nothing_gives_way():
+    assert tokens(chat(1, None, 10, 2), chat(2, 1, 0, 0)) == (10, 2)

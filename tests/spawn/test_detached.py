@@ -97,6 +97,37 @@ def test_no_kill_starts_a_second_child_or_repeats_its_side_effect(tmp_path):
     assert report.kills > 16
 
 
+@pytest.mark.parametrize(
+    ("again", "charged", "asked"), [([6], [5], 1), ([5, 6], [5, 6], 0)], ids=["changed", "added"]
+)
+def test_a_child_that_may_stand_for_an_earlier_one_asks_first(runtime, again, charged, asked):
+    charges, amounts = [], [5]
+
+    @step(idempotent=False)
+    def charge(amount: int) -> None:
+        charges.append(amount)
+
+    pay = spawn.detached("pay", charge)
+
+    @step
+    async def order(amount: int):
+        handle = await pay(amount)
+        while handle.status == "running" and not runtime.pending():
+            await anyio.sleep(0.01)
+
+    @step
+    async def main():
+        for amount in amounts:
+            await order(amount)
+        raise ValueError
+
+    for _ in range(2):
+        with pytest.raises(ValueError):
+            runtime.run_sync(main, run_id="r")
+        amounts[:] = again
+    assert (charges, len(runtime.pending())) == (charged, asked)
+
+
 def test_a_child_that_was_removed_is_not_started_again(tmp_path):
     file = str(tmp_path / "f")
     Path(f"{file}.go").touch()

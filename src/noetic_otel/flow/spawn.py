@@ -12,6 +12,7 @@ from noetic_otel.conventions import attrs, names
 from noetic_otel.errors import RunFailure, UsageError
 from noetic_otel.flow.detached import Detached, Launch
 from noetic_otel.flow.hand_over import CONVERSATION_PREFIXES, ending, hand_over_of
+from noetic_otel.ledger.receipts import may_replace_a_call
 from noetic_otel.runtime import placement
 from noetic_otel.runtime.current import private_state
 from noetic_otel.runtime.definition import Call, Definition, Step, definition_of, require_name
@@ -158,7 +159,7 @@ def _define(
     timeout: float | None = None,
 ) -> Definition:
     definition_of(child)
-    placement.require_choice(subprocess)
+    placement.require_placement(subprocess)
     layer_ids = None if layers is None else [layer.id for layer in layers]
     return Definition(
         id, names.SPAWN, timeout=timeout, children=(child,), settings=[layer_ids, *settings]
@@ -222,6 +223,8 @@ def _enrol(frame: Frame, child: Step, input: Any, thread: str | None, resource: 
     with _child_of(frame) as inner:
         run.state = inner.state
     run.digest_key = run.digest_key or parent.digest_key
-    run.parent_run, run.doubtful = parent.run_id, parent.doubtful
+    run.parent_run = parent.run_id
+    with attempt.journal.lock:
+        run.doubtful = parent.doubtful or may_replace_a_call(attempt.ledger.tree, frame.node)
     run.parent_span = frame.span.record.trace_id, frame.span.record.span_id
     return enrol(attempt.runtime, run).run_id

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from noetic_otel.ledger.tree import Node, Tree
+from noetic_otel.ledger.tree import EPOCHS_PER_ATTEMPT, Node, Tree
 from noetic_otel.store.records import Start
 
 
@@ -19,12 +19,35 @@ def nearby_effects(tree: Tree, parent: Node, step_id: str | None = None) -> Iter
         assert effect is not None
         if effect.accounted or step_id not in (None, effect.step_id):
             continue
-        anchor = next(
-            (above for above in (parent, *parent.ancestors()) if _existed(above, effect.marked)),
-            tree.top,
-        )
-        if any(above is anchor for above in node.ancestors()):
+        if _is_near(tree, parent, node, effect.marked):
             yield node
+
+
+def may_replace_a_call(tree: Tree, node: Node) -> bool:
+    """Whether this call may be an earlier, unclaimed one of its step, with other arguments.
+
+    That matters for a step whose side effects are another run's, and so have no receipts here.
+    """
+    call, parent = node.start, node.parent
+    assert call is not None and parent is not None
+    stack = [tree.top] if tree.epoch > EPOCHS_PER_ATTEMPT else []
+    while stack:
+        other = stack.pop()
+        earlier = other.start
+        if not other.served:
+            stack.extend(other.children.values())
+        if earlier is None or other.claimed:
+            continue
+        alike = (earlier.step_id, earlier.kind) == (call.step_id, call.kind)
+        if alike and _is_near(tree, parent, other, earlier.born):
+            return True
+    return False
+
+
+def _is_near(tree: Tree, parent: Node, node: Node, epoch: int) -> bool:
+    existing = (above for above in (parent, *parent.ancestors()) if _existed(above, epoch))
+    anchor = next(existing, tree.top)
+    return any(above is anchor for above in node.ancestors())
 
 
 def in_the_way(tree: Tree, parent: Node, call: Start, *, named: bool) -> Node | None:

@@ -49,7 +49,11 @@ def silent_calls(nodes: list[Node]) -> list[Node]:
         node, at = nodes[at], at + 1
         if node.usage or node.outcome == "replayed":
             at = node.end
-        elif node.outcome == "completed" and dialects.role(node.span) == "model":
+        elif (
+            node.outcome == "completed"
+            and node.kind != "code"
+            and dialects.role(node.span) == "model"
+        ):
             reports = not dialects.USAGE_KEYS.isdisjoint(node.span.attributes)
             if not (reports or totals[node.index] or _wraps_replay(nodes, node)):
                 silent.append(node)
@@ -64,17 +68,18 @@ def _wraps_replay(nodes: list[Node], node: Node) -> bool:
 def _drop_nested_reports(nodes: list[Node]) -> None:
     """The runtime's own report stands. Otherwise the innermost does, as outer ones may be sums.
 
-    A tool call is a border: a model call inside a tool is not the call that asked for the tool.
+    A report of nothing, as some libraries make for a stream, gives way to the one around it.
     """
     nearest: list[Node | None] = []
     inner: dict[Node, list[Node]] = {}
     for node in nodes:
         outer = nearest[node.parent] if node.parent >= 0 else None
-        if outer and not node.usage and dialects.role(node.span) == "tool":
+        if outer and _is_border(outer, node):
             outer = None
-        if node.usage and outer and outer.seq is not None and node.seq is None:
-            node.usage = None
-        elif node.usage and outer and outer.seq is None:
+        if outer and node.usage and node.seq is None:
+            says_nothing = not any(astuple(node.usage))
+            node.usage = None if says_nothing or outer.seq is not None else node.usage
+        if node.usage and outer and outer.seq is None:
             inner.setdefault(outer, []).append(node)
         nearest.append(node if node.usage else outer)
 
@@ -85,6 +90,20 @@ def _drop_nested_reports(nodes: list[Node]) -> None:
         if usage and call.usage and not others and _same_tokens(usage, call.usage):
             pairs = zip(astuple(call.usage), astuple(usage), strict=True)
             call.usage = Usage(*(theirs if ours is None else ours for ours, theirs in pairs))
+
+
+def _is_border(outer: Node, node: Node) -> bool:
+    """Whether what is spent from ``node`` down is no part of the report above it."""
+    role = dialects.role(node.span)
+    if role == "tool":
+        return not node.usage
+    if role == "other" or outer.seq is not None or dialects.role(outer.span) != "model":
+        return False
+    if role == "agent":
+        # A hand-over may run while the call that chose it is still open, as in Google's ADK.
+        # An agent in another service is rather what answers the call.
+        return node.span.resource == outer.span.resource
+    return dialects.embeds(node.span) and not dialects.embeds(outer.span)
 
 
 def _drop_delegated_totals(nodes: list[Node]) -> None:

@@ -76,6 +76,10 @@ def role(span: Span) -> Role:
     return _ROLES.get(word.lower(), "other")
 
 
+def embeds(span: Span) -> bool:
+    return (first_text(span.attributes, _ROLE_KEYS) or span.name).lower().startswith("embedding")
+
+
 def reported_usage(attributes: Attributes) -> Usage | None:
     usage = Usage(
         _first(attributes, _INPUT, count),

@@ -12,7 +12,7 @@ from noetic_otel.conventions import attrs, names
 from noetic_otel.rebuild.node import Node, count
 from noetic_otel.rebuild.tree import Tree
 
-AnomalyKind = Literal["repeated", "duplicate_id", "orphan", "cycle", "dropped"]
+AnomalyKind = Literal["repeated", "duplicate_id", "orphan", "cycle", "dropped", "unmetered"]
 
 
 class Gap(Struct, frozen=True):
@@ -96,7 +96,7 @@ def foreign_gaps(tree: Tree) -> Iterator[Gap]:
         yield Gap("damaged", "No span of this run has its attempt and span numbers.")
 
 
-def anomalies(tree: Tree) -> Iterator[Anomaly]:
+def anomalies(tree: Tree, unmetered: Sequence[Node]) -> Iterator[Anomaly]:
     def of(kind: AnomalyKind, ids: list[str], words: str) -> Iterator[Anomaly]:
         if ids:
             named = sorted(set(ids))
@@ -112,6 +112,9 @@ def anomalies(tree: Tree) -> Iterator[Anomaly]:
     yield from of("orphan", ids, f"{_many(len(ids), 'orphan')}, whose parent is not here")
     ids = [node.span.span_id for node in tree.cycles]
     yield from of("cycle", ids, f"{_many(len(ids), 'cycle')} of parents, cut at")
+    ids = [node.span.span_id for node in unmetered]
+    words = f"{_many(len(ids), 'model call')} with no usage, which the totals leave out"
+    yield from of("unmetered", ids, words)
     clipped = [node.span for node in tree.nodes if node.span.dropped]
     lost = sum(span.dropped for span in clipped)
     words = f"The producer dropped {lost} of the attributes, events and links of"

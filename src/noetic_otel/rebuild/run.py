@@ -12,7 +12,7 @@ from msgspec import Struct
 from noetic_otel.conventions import attrs, names
 from noetic_otel.conventions.span import Span
 from noetic_otel.rebuild import dialects
-from noetic_otel.rebuild.calls import count_calls, subtree_usage
+from noetic_otel.rebuild.calls import count_calls, silent_calls, subtree_usage
 from noetic_otel.rebuild.commits import Books, balance, in_commit_order
 from noetic_otel.rebuild.cost import NO_USAGE, Cost, Usage
 from noetic_otel.rebuild.gaps import Anomaly, Gap, anomalies, foreign_gaps, runtime_gaps
@@ -163,7 +163,7 @@ def assemble(run_id: str, spans: Iterable[Span]) -> Run:
         status=status,
         complete=False if gaps else True if attempts else None,
         gaps=gaps,
-        anomalies=tuple(anomalies(tree)),
+        anomalies=tuple(anomalies(tree, silent_calls(tree.nodes) if calls else ())),
         attempts=attempts,
         session_id=session or None,
         start_ns=start,

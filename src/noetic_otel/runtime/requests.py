@@ -32,8 +32,8 @@ _QUESTIONS = {
     "value_lost": "{step} had its effect in attempt {attempt}, but its value cannot be replayed.",
     "ambiguous": "{step} had its effect in attempt {attempt}, under a concurrent step whose"
     " arguments have no encoding. That may have been for another call than this one.",
-    "unrecorded": "{step} may have had its effect in the run that this one was restored or forked"
-    " from, of which the record is not whole.",
+    "unrecorded": "{step} may have had its effect in another run: one that this was restored or"
+    " forked from, or a detached child that was started with another input.",
     "unmatched": "This call of {step} is new, but the one at {other} from attempt {attempt} has"
     " not been made again. They may stand for the same effect.",
 }
