@@ -3,10 +3,7 @@
 import contextlib
 import itertools
 import os
-import signal
 import sqlite3
-import traceback
-import warnings
 
 import pytest
 
@@ -19,13 +16,10 @@ from noetic_otel.store.records import LogLine
 from noetic_otel.telemetry.journal import Journal
 from tests.agent.harness import Harness
 from tests.support.command import command
+from tests.support.lab import die, is_killed
 from tests.support.providers import history_fault
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="kills a forked child")
-
-
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
 class World:
@@ -102,14 +96,8 @@ class World:
 
     def killed(self, *, at_event=None, after_commit=None):
         """Run in a child process, and say whether that was killed before it could finish."""
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            child = os.fork()
-        if child:
-            status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-            assert status in (0, -signal.SIGKILL)
-            self.die_in = None
-            return status != 0
-        try:
+
+        def doomed():
             commit, commits = Journal.commit, itertools.count(1)
 
             def commit_then_die(journal, **options):
@@ -122,10 +110,9 @@ class World:
             Journal.commit = commit_then_die
             with self.harness() as harness:
                 self.finish(harness, on_event=lambda seq, _: seq == at_event and die())
-        except BaseException:
-            traceback.print_exc()
-            os._exit(1)
-        os._exit(0)
+
+        killed, self.die_in = is_killed(doomed), None
+        return killed
 
 
 def call(name, what="x"):

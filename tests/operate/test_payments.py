@@ -5,14 +5,13 @@ import contextlib
 import itertools
 import os
 import signal
-import traceback
-import warnings
 
 import anyio
 import pytest
 
 from noetic_otel import Retention, RunPaused, Runtime, current_run, parallel, step
 from noetic_otel.store.writer import SqlWriter
+from tests.support.lab import die, is_killed
 from tests.support.payments import PaymentServer, pay
 from tests.support.processes import whole_run
 
@@ -27,8 +26,7 @@ class World:
 
 
 def point():
-    if next(World.points) == World.fatal:
-        os.kill(os.getpid(), signal.SIGKILL)
+    die(next(World.points) == World.fatal)
 
 
 def call_the_bank(order, cents):
@@ -107,23 +105,15 @@ async def failing_path() -> int:
 
 def run_and_die(location, root, fatal):
     """Whether the kill came. The points are both sides of each commit and of the request."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # The server's threads stay behind.
-        child = os.fork()
-    if child:
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        assert status in (0, -signal.SIGKILL)
-        return status != 0
-    try:
+
+    def doomed():
         commit = SqlWriter.commit
         SqlWriter.commit = lambda *arguments: (point(), commit(*arguments), point())
         World.points, World.fatal, World.resuming = itertools.count(1), fatal, False
         with Runtime(location, retention=Retention(max_entries=1)) as runtime:
             runtime.run_sync(root, run_id="job")
-        os._exit(0)
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
+
+    return is_killed(doomed)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from contextlib import closing, contextmanager
 
 import psutil
@@ -14,6 +13,7 @@ import pytest
 from noetic_otel.errors import RunFailure, StoreError
 from noetic_otel.store import open_store
 from noetic_otel.store.records import Commit, Run
+from tests.support.processes import wait_until
 from tests.support.stored import make_span
 
 HOLD = """
@@ -46,13 +46,6 @@ def running(program, *arguments):
             child.kill()
 
 
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
 def test_a_killed_holder_is_dead_though_nobody_has_reaped_it(store, location):
     with running(HOLD + "print(); input()", location) as child:
         child.stdout.readline()
@@ -60,8 +53,8 @@ def test_a_killed_holder_is_dead_though_nobody_has_reaped_it(store, location):
         with pytest.raises(StoreError, match=f"RUN_IN_USE.*process {child.pid} "):
             store.acquire("a")
         child.kill()
-        until(lambda: store.abandoned() == ["a"])
-        until(lambda: psutil.Process(child.pid).status() == psutil.STATUS_ZOMBIE)
+        wait_until(lambda: store.abandoned() == ["a"])
+        wait_until(lambda: psutil.Process(child.pid).status() == psutil.STATUS_ZOMBIE)
         store.acquire("a").commit(Commit(spans=[make_span()]))
         assert len(list(store.spans("a"))) == 2
 
@@ -81,7 +74,7 @@ os.wait()
         assert child.stdout.readline() == "lease_lost\n"
         assert store.abandoned() == []
         child.kill()
-        until(lambda: store.abandoned() == ["a"])
+        wait_until(lambda: store.abandoned() == ["a"])
         print(file=child.stdin, flush=True)
         assert child.stdout.readline() == "committed\n"
     assert [len(list(store.spans(run_id))) for run_id in "ab"] == [1, 1]
@@ -160,7 +153,7 @@ def test_a_holder_frozen_past_its_lease_wakes_to_write_nothing(postgres_url, mon
     ):
         child.stdout.readline()
         child.send_signal(signal.SIGSTOP)
-        until(lambda: store.claim(["main"]))
+        wait_until(lambda: store.claim(["main"]))
         child.send_signal(signal.SIGCONT)
         assert child.communicate("\n")[0] == "lease_lost\n"
         assert (len(list(store.spans("a"))), store.abandoned()) == (1, [])
@@ -176,5 +169,5 @@ with store.database.write() as query:
     with closing(open_store(postgres_url)) as store, running(HOLD + program, postgres_url) as child:
         child.stdout.readline()
         child.send_signal(signal.SIGSTOP)
-        until(lambda: store.claim(["main"]))
+        wait_until(lambda: store.claim(["main"]))
         assert store.database.select("SELECT nudges FROM noetic_runs") == [(0,)]

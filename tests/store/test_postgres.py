@@ -9,8 +9,8 @@ from noetic_otel.errors import RunFailure, StoreError
 from noetic_otel.store import open_store
 from noetic_otel.store import postgres as backend
 from noetic_otel.store.records import Commit, Run
-from tests.store.test_liveness import until
 from tests.support.otlp import free_port
+from tests.support.processes import wait_until
 from tests.support.stored import ids, make_span
 
 
@@ -118,7 +118,7 @@ def test_the_heartbeat_renews_the_lease(postgres_url, monkeypatch):
         store.claim(["main"])
         seen = lambda: store.database.select("SELECT seen_at FROM noetic_holders")  # noqa: E731
         first = seen()
-        until(lambda: seen() > first)
+        wait_until(lambda: seen() > first)
 
 
 @pytest.mark.postgres

@@ -6,9 +6,10 @@ import sys
 import pytest
 
 from tests.support.command import command
+from tests.support.processes import wait_until
 from tests.support.traces import attempt, span, stored_spans, write_trace
 from tests.viewer import jobs
-from tests.viewer.harness import eventually, viewer
+from tests.viewer.harness import viewer
 
 TOKEN = "correct-horse-battery"
 
@@ -153,7 +154,7 @@ def test_the_default_store_is_awaited_and_a_kill_in_it_is_noticed(tmp_path):
         attempt(store, jobs.item, 1, run_id="a/b?c=#..")
         assert running.api("run", run="a/b?c=#..")["summary"]["status"] == "completed"
         attempt(store, jobs.batch, 2, kill=True)
-        eventually(lambda: running.run_ids(status="interrupted") == ["job"])
+        wait_until(lambda: running.run_ids(status="interrupted") == ["job"])
         assert running.api("run", run="job")["summary"]["complete"] is True
 
         shutil.rmtree(store.parent)
@@ -165,11 +166,11 @@ def test_files_are_read_again_when_they_change(tmp_path, store):
     with viewer(tmp_path, "--from", ".") as running:
         assert running.run_ids() == []
         write_trace(tmp_path / "a.jsonl", stored_spans(store, "import-1"))
-        eventually(lambda: running.run_ids() == ["import-1"])
+        wait_until(lambda: running.run_ids() == ["import-1"])
         write_trace(tmp_path / "b.jsonl", [span(1)])
-        eventually(lambda: len(running.run_ids()) == 2)
+        wait_until(lambda: len(running.run_ids()) == 2)
 
         # What was read stays on show, with a warning, if the source goes bad.
         (tmp_path / "b.jsonl").write_text('{"resourceSpans": 1}\n{"resourceSpans": 1}\n')
-        eventually(lambda: running.api("runs")["warnings"])
+        wait_until(lambda: running.api("runs")["warnings"])
         assert "import-1" in running.run_ids()
