@@ -14,12 +14,12 @@ from noetic_otel.rebuild import (
     audit_run,
     diff_runs,
     exposure,
-    ledger_changes,
     rebuild_ledger,
     rebuild_run,
     rebuild_runs,
     summarise,
 )
+from noetic_otel.rebuild.ledger import ledger_changes
 from tests.support.traces import attempt, die, spend, stored_spans
 
 

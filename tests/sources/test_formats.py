@@ -10,7 +10,8 @@ from opentelemetry.proto.logs.v1.logs_pb2 import LogsData
 from opentelemetry.proto.metrics.v1.metrics_pb2 import MetricsData
 
 from noetic_otel.errors import UsageError
-from noetic_otel.sources import decode_otlp, read_spans, streams
+from noetic_otel.sources import read_spans, streams
+from noetic_otel.sources.otlp_request import decode_otlp
 from tests.sources import samples
 from tests.sources.samples import FORMATS, SPANS, as_kept_by, dump, exactly, lines, read, span
 

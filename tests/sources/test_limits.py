@@ -6,7 +6,8 @@ import pytest
 import zstandard
 
 from noetic_otel.errors import UsageError
-from noetic_otel.sources import decode_otlp, problems
+from noetic_otel.sources import problems
+from noetic_otel.sources.otlp_request import decode_otlp
 from tests.sources import samples
 from tests.sources.samples import FORMATS, SPANS, lines, read, span
 

@@ -17,9 +17,7 @@ from noetic_otel.rebuild.ledger import (
     At,
     Entry,
     Ledger,
-    LedgerChange,
     Stats,
-    ledger_changes,
     rebuild_ledger,
 )
 from noetic_otel.rebuild.node import Node
@@ -46,7 +44,6 @@ __all__ = [
     "Finding",
     "Gap",
     "Ledger",
-    "LedgerChange",
     "Need",
     "Node",
     "Restart",
@@ -65,7 +62,6 @@ __all__ = [
     "diff_runs",
     "drops",
     "exposure",
-    "ledger_changes",
     "rebuild_ledger",
     "rebuild_run",
     "rebuild_runs",

@@ -23,10 +23,10 @@ if TYPE_CHECKING:
 _POLL_SECONDS = 0.05
 
 
-def cancel(runtime: Runtime, run_id: str, reason: str | None, wait: float) -> RunStatus:
+def cancel(runtime: Runtime, run_id: str, reason: str | None, timeout: float) -> RunStatus:
     require_reason(reason)
-    require_amount("wait", wait)
-    store, deadline = runtime._store, time.monotonic() + wait
+    require_amount("timeout", timeout)
+    store, deadline = runtime._store, time.monotonic() + timeout
     if _is_over(runtime, run := runtime._stored(run_id)):
         return run.status
     store.request_cancel(run_id, reason or f"It was cancelled by {current_user()}.")

@@ -1,8 +1,7 @@
 """Reads every form that a trace comes in, from files, Jaeger and Tempo, into one span type."""
 
-from noetic_otel.sources.otlp_request import decode_otlp
 from noetic_otel.sources.problems import SourceWarning
 from noetic_otel.sources.reader import read_spans
 from noetic_otel.sources.writer import write_spans
 
-__all__ = ["SourceWarning", "decode_otlp", "read_spans", "write_spans"]
+__all__ = ["SourceWarning", "read_spans", "write_spans"]

@@ -6,7 +6,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from noetic_otel.rebuild import At, Run, exposure, ledger_changes
+from noetic_otel.rebuild import At, Run, exposure
+from noetic_otel.rebuild.ledger import ledger_changes
 
 _EXPOSED_SHOWN = 100
 

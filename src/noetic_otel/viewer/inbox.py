@@ -27,7 +27,8 @@ from noetic_otel.rebuild import Gap, Run
 from noetic_otel.rebuild.grouping import group
 from noetic_otel.rebuild.node import text
 from noetic_otel.rebuild.run import assemble
-from noetic_otel.sources import decode_otlp, write_spans
+from noetic_otel.sources import write_spans
+from noetic_otel.sources.otlp_request import decode_otlp
 from noetic_otel.viewer.shelves import Card
 
 FILE_BYTES = 256 * 2**20

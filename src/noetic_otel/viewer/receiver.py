@@ -8,7 +8,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 
 from noetic_otel.errors import UsageError
-from noetic_otel.sources import decode_otlp
+from noetic_otel.sources.otlp_request import decode_otlp
 from noetic_otel.viewer.inbox import Inbox
 
 MAX_BODY_BYTES = 32 * 2**20
