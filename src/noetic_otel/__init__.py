@@ -19,13 +19,13 @@ if TYPE_CHECKING:
     from noetic_otel.restoring.restore import Restored, restore
     from noetic_otel.runtime.core import Runtime
     from noetic_otel.runtime.current import current_run
-    from noetic_otel.runtime.decisions import Pending
     from noetic_otel.runtime.definition import any_step, child_steps, find_step
+    from noetic_otel.runtime.operating.decisions import Pending
+    from noetic_otel.runtime.operating.submission import Submitted
+    from noetic_otel.runtime.operating.worker import Worker
     from noetic_otel.runtime.placement import in_subprocess
     from noetic_otel.runtime.policy import Budget, Retry
     from noetic_otel.runtime.step import step
-    from noetic_otel.runtime.submission import Submitted
-    from noetic_otel.runtime.worker import Worker
     from noetic_otel.telemetry.provider import configure
     # end of imports
 
@@ -57,9 +57,9 @@ _HOMES = {
     "step": "runtime.step",
     "until": "flow.until",
     "spawn": "flow.spawn",
-    "Pending": "runtime.decisions",
-    "Submitted": "runtime.submission",
-    "Worker": "runtime.worker",
+    "Pending": "runtime.operating.decisions",
+    "Submitted": "runtime.operating.submission",
+    "Worker": "runtime.operating.worker",
     "Detached": "flow.detached",
     "in_subprocess": "runtime.placement",
     "restore": "restoring.restore",

@@ -12,7 +12,7 @@ import signal
 import struct
 import time
 
-from noetic_otel.runtime import recovery
+from noetic_otel.runtime.driving import recovery
 from noetic_otel.store.outbox import SqlOutbox
 from noetic_otel.store.sqlite import SqliteDatabase
 from noetic_otel.store.writer import SqlWriter

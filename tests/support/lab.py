@@ -18,7 +18,7 @@ from noetic_otel.cli.ledger import stored_ledger
 from noetic_otel.conventions import attrs
 from noetic_otel.errors import StoreError
 from noetic_otel.rebuild import audit_run, rebuild_ledger, rebuild_run
-from noetic_otel.runtime.recovery import open_recovered
+from noetic_otel.runtime.driving.recovery import open_recovered
 from noetic_otel.store.writer import SqlWriter
 
 RUN = "r"

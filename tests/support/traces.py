@@ -4,7 +4,7 @@ from contextlib import closing
 
 from noetic_otel import Retention, Runtime, current_run
 from noetic_otel.conventions.span import Span
-from noetic_otel.runtime.recovery import open_recovered
+from noetic_otel.runtime.driving.recovery import open_recovered
 from noetic_otel.sources import write_spans
 from tests.support.lab import die as die
 from tests.support.lab import is_killed

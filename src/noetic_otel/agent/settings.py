@@ -15,7 +15,7 @@ from noetic_otel.errors import UsageError
 from noetic_otel.ledger import classes
 from noetic_otel.models.protocol import Model
 from noetic_otel.models.schema import OutputFormat
-from noetic_otel.runtime.policy import require_amount
+from noetic_otel.runtime.checks import require_amount
 
 Shortener = Compaction | Microcompaction | Summaries
 _TOOL_HINT = "Decorate a function with @tool. For an agent, give agent.as_tool()."

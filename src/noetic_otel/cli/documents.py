@@ -77,7 +77,7 @@ def load_document(target: str, terms: Terms, *, stored: str | None = None) -> tu
 
 def _registry(target: str | None) -> tuple[Registry, str | None]:
     from noetic_otel.cli.steps import findable
-    from noetic_otel.runtime.targets import load_module, split_target
+    from noetic_otel.runtime.operating.targets import load_module, split_target
     from noetic_otel.workflow import Registry
 
     if target is None:

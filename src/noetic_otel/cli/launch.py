@@ -67,7 +67,7 @@ def run(
     Exit status: 0 completed, 2 bad usage, 4 paused, 5 failed, 130 or 143 interrupted.
     """
     from noetic_otel.runtime.core import Runtime
-    from noetic_otel.runtime.driver import drive_sync
+    from noetic_otel.runtime.driving.driver import drive_sync
 
     step, origin = load_root(target, Terms(registry, allow_code, max_depth))
     args = parse_arguments(step, arguments or [])
@@ -101,7 +101,7 @@ def resume(
 
     Exit status: 0 completed, 2 bad usage, 4 paused, 5 failed, 130 or 143 interrupted.
     """
-    from noetic_otel.runtime.targets import is_file, split_target
+    from noetic_otel.runtime.operating.targets import is_file, split_target
 
     with existing_runtime(store, **settings) as runtime:
         stored = runtime._stored(run_id)
@@ -150,9 +150,9 @@ def submit(
 
     With `--wait`, the exit status is that of `run`, or 6 if the time runs out.
     """
-    from noetic_otel.runtime import submission
+    from noetic_otel.runtime.checks import require_amount
     from noetic_otel.runtime.core import Runtime
-    from noetic_otel.runtime.policy import require_amount
+    from noetic_otel.runtime.operating import submission
 
     limit = math.inf if timeout is None else timeout
     require_amount("--timeout", limit)
@@ -191,7 +191,7 @@ def _report(
     watching: bool = False,
 ) -> None:
     """The result goes to standard output, and everything else to standard error."""
-    from noetic_otel.runtime.targets import describe_error
+    from noetic_otel.runtime.operating.targets import describe_error
 
     again = f"noetic-otel resume {shlex.quote(run_id)}{store_flag(store)}"
     report: dict[str, Any] = {"run_id": run_id}

@@ -26,7 +26,7 @@ def log(
     """Print an agent's event log as JSON Lines. It holds the whole conversation, unredacted."""
     from noetic_otel.agent.log import encode_line
     from noetic_otel.agent.storage import read_logs
-    from noetic_otel.runtime.recovery import open_recovered
+    from noetic_otel.runtime.driving.recovery import open_recovered
 
     with closing(open_recovered(store)) as opened:
         logs = read_logs(opened, run_id)

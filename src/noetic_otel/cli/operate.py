@@ -18,7 +18,7 @@ from noetic_otel.cli.words import many
 
 if TYPE_CHECKING:
     from noetic_otel.runtime.core import Runtime
-    from noetic_otel.runtime.operations import Operations
+    from noetic_otel.runtime.operating.operations import Operations
 
 STILL_GOING = 6
 
@@ -37,7 +37,7 @@ def pending(
     as_json: JsonOption = False,
 ) -> None:
     """List what waits for a person: approvals, and side effects that may have happened."""
-    from noetic_otel.runtime.decisions import has_expired
+    from noetic_otel.runtime.operating.decisions import has_expired
 
     with _operations(store) as operations:
         if run_id is not None:
@@ -146,8 +146,8 @@ def existing_runtime(location: str | None, **options: Any) -> Iterator[Runtime]:
 
 @contextmanager
 def _operations(location: str | None) -> Iterator[Operations]:
-    from noetic_otel.runtime.operations import Operations
-    from noetic_otel.runtime.recovery import open_recovered
+    from noetic_otel.runtime.driving.recovery import open_recovered
+    from noetic_otel.runtime.operating.operations import Operations
 
     with closing(open_recovered(location)) as store:
         yield Operations(store)

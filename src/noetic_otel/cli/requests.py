@@ -13,7 +13,7 @@ from noetic_otel.cli.terminal import Line, safe
 from noetic_otel.cli.words import duration
 
 if TYPE_CHECKING:
-    from noetic_otel.runtime.decisions import Pending
+    from noetic_otel.runtime.operating.decisions import Pending
 
 _LONGEST_VALUE = 2000
 

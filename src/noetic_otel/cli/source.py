@@ -82,7 +82,7 @@ class Source:
 
     def open_store(self) -> Store:
         """The store, once the open spans of its dead attempts have been closed."""
-        from noetic_otel.runtime.recovery import open_recovered
+        from noetic_otel.runtime.driving.recovery import open_recovered
 
         if self._opened is None:
             self._opened = open_recovered(self.store, create=False)

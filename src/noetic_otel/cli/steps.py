@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def load_root(target: str, terms: Terms = NO_TERMS, stored: str | None = None) -> tuple[Step, str]:
     """The step that ``run``, ``resume`` and ``submit`` are given, and a name that finds it again
     from any folder. Every kind of file that can be run is told apart here."""
-    from noetic_otel.runtime import targets
+    from noetic_otel.runtime.operating import targets
 
     if is_document(target):
         return load_document(target, terms, stored=stored)
@@ -35,7 +35,7 @@ def load_root(target: str, terms: Terms = NO_TERMS, stored: str | None = None) -
 
 
 def findable(target: str) -> str:
-    from noetic_otel.runtime import targets
+    from noetic_otel.runtime.operating import targets
 
     place, name = targets.split_target(target)
     beside = os.path.join(*place.split(".")) + ".py"

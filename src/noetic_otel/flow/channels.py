@@ -12,13 +12,13 @@ import anyio
 
 from noetic_otel.errors import RunFailure, UsageError
 from noetic_otel.ledger import classes, values
+from noetic_otel.runtime.checks import require_choice, require_count
 from noetic_otel.runtime.concurrency import Signal
 from noetic_otel.runtime.definition import require_name
 from noetic_otel.runtime.frame import Frame, current_frame
-from noetic_otel.runtime.mailbox import STREAM_BUFFER, Letter, Listener, Mailbox
+from noetic_otel.runtime.mail.mailbox import STREAM_BUFFER, Letter, Listener, Mailbox
+from noetic_otel.runtime.mail.port import TAKEN
 from noetic_otel.runtime.placement import forwarded
-from noetic_otel.runtime.policy import require_choice, require_count
-from noetic_otel.runtime.port import TAKEN
 from noetic_otel.runtime.signature import outer_classes
 
 if TYPE_CHECKING:

@@ -19,16 +19,16 @@ import anyio
 from noetic_otel.errors import RunFailure, RunPaused, UsageError
 from noetic_otel.flow.channels import stoppable
 from noetic_otel.runtime.attempt import Attempt
+from noetic_otel.runtime.checks import require_amount
 from noetic_otel.runtime.concurrency import Signal
-from noetic_otel.runtime.control import call_of
 from noetic_otel.runtime.definition import Step, definition_of, find_step
 from noetic_otel.runtime.dispatch import invoke
-from noetic_otel.runtime.driver import drive_sync
+from noetic_otel.runtime.driving.driver import drive_sync
 from noetic_otel.runtime.frame import CURRENT, Frame, current_frame
+from noetic_otel.runtime.operating.control import call_of
+from noetic_otel.runtime.operating.submission import Submitted
+from noetic_otel.runtime.operating.targets import is_same_code
 from noetic_otel.runtime.placement import forwarded
-from noetic_otel.runtime.policy import require_amount
-from noetic_otel.runtime.submission import Submitted
-from noetic_otel.runtime.targets import is_same_code
 from noetic_otel.store.records import LogLine, Run
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ import anyio
 from noetic_otel.errors import RunFailure, UsageError
 from noetic_otel.runtime.concurrency import Signal
 from noetic_otel.runtime.definition import require_name
-from noetic_otel.runtime.mailbox import STREAM_BUFFER, Letter, Listener
-from noetic_otel.runtime.warnings import log_warning
+from noetic_otel.runtime.mail.mailbox import STREAM_BUFFER, Letter, Listener
+from noetic_otel.runtime.mail.warnings import log_warning
 
 if TYPE_CHECKING:
     from noetic_otel.flow.channels import Channel

@@ -14,6 +14,7 @@ from noetic_otel.errors import RunFailure, UsageError
 from noetic_otel.flow.channels import Channel
 from noetic_otel.flow.settings import function_identity
 from noetic_otel.flow.verdicts import LoopSnapshot, Predicate, Verdict, predicate_of
+from noetic_otel.runtime.checks import require_amount, require_choice, require_count
 from noetic_otel.runtime.current import private_state
 from noetic_otel.runtime.definition import Definition, Step, definition_of
 from noetic_otel.runtime.dispatch import (
@@ -25,7 +26,6 @@ from noetic_otel.runtime.dispatch import (
     start_afresh,
 )
 from noetic_otel.runtime.frame import Frame
-from noetic_otel.runtime.policy import require_amount, require_choice, require_count
 from noetic_otel.runtime.step import AsyncStep, combinator
 from noetic_otel.telemetry.content import printable
 

@@ -14,6 +14,7 @@ from noetic_otel.errors import Halt, RunFailure, UsageError
 from noetic_otel.flow.hand_over import hand_over_of
 from noetic_otel.flow.settings import function_identity
 from noetic_otel.ledger import identity
+from noetic_otel.runtime.checks import require_choice, require_count
 from noetic_otel.runtime.concurrency import being_cancelled
 from noetic_otel.runtime.definition import (
     Call,
@@ -24,7 +25,6 @@ from noetic_otel.runtime.definition import (
 )
 from noetic_otel.runtime.dispatch import Inside, dispatch, invoke, may_handle, resolve, scope
 from noetic_otel.runtime.frame import Frame, current_frame
-from noetic_otel.runtime.policy import require_choice, require_count
 from noetic_otel.runtime.signature import arguments_of
 from noetic_otel.runtime.step import AsyncStep, publish
 

@@ -12,12 +12,12 @@ from noetic_otel.conventions import attrs, names
 from noetic_otel.errors import RunFailure
 from noetic_otel.flow.channels import Channel, stoppable
 from noetic_otel.ledger.values import Undecodable, Unserialisable
+from noetic_otel.runtime.checks import require_amount, require_choice
 from noetic_otel.runtime.completion import encode_effects
 from noetic_otel.runtime.concurrency import Signal
 from noetic_otel.runtime.definition import Definition, Step, definition_of
 from noetic_otel.runtime.dispatch import invoke, may_handle, scope
 from noetic_otel.runtime.frame import Frame
-from noetic_otel.runtime.policy import require_amount, require_choice
 from noetic_otel.runtime.replay import prepare_effects
 from noetic_otel.runtime.step import AsyncStep, combinator
 

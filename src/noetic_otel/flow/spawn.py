@@ -17,7 +17,7 @@ from noetic_otel.runtime import placement
 from noetic_otel.runtime.current import private_state
 from noetic_otel.runtime.definition import Call, Definition, Step, definition_of, require_name
 from noetic_otel.runtime.dispatch import Inside, dispatch, invoke, is_async
-from noetic_otel.runtime.driver import enrol
+from noetic_otel.runtime.driving.driver import enrol
 from noetic_otel.runtime.frame import Frame, current_frame
 from noetic_otel.runtime.signature import arguments_of
 from noetic_otel.runtime.step import AsyncStep, publish

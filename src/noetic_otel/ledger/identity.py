@@ -30,6 +30,11 @@ class Digester:
     def __call__(self, data: bytes) -> str:
         return self.seal(fingerprint(data))
 
+    @property
+    def key_id(self) -> str:
+        """Tells a reader whether two runs' digests can be compared."""
+        return self(b"key id")[:16]
+
 
 def escape(name: str) -> str:
     return name.translate(_ESCAPES)

@@ -23,8 +23,9 @@ from noetic_otel.restoring.stores import StoreLike, new_run, opened
 from noetic_otel.runtime.attempt import unique
 from noetic_otel.runtime.capture import stored_state
 from noetic_otel.runtime.definition import require_name
+from noetic_otel.runtime.driving.lifecycle import run_attributes
+from noetic_otel.runtime.driving.recovery import recover
 from noetic_otel.runtime.ledger_spans import total_attributes
-from noetic_otel.runtime.recovery import recover
 from noetic_otel.store import Store, Writer, open_store
 from noetic_otel.store.records import Commit, Run, Snapshot, Start
 from noetic_otel.telemetry.content import ContentPolicy
@@ -155,14 +156,7 @@ def _first_attempt(
     """It runs nothing. A span for each entry lets the fork's own trace rebuild its ledger."""
     journal = Journal(writer, run, ContentPolicy(), lambda *_: None, lambda _: None)
     journal.pending = commit = inheritance.commit()
-    known = {
-        attrs.PARENT_RUN: run.parent_run,
-        attrs.FORKED_AT: at,
-        attrs.SESSION_ID: run.session_id,
-        attrs.CONVERSATION_ID: run.session_id,
-        attrs.RESOURCE_ID: run.resource_id,
-    }
-    identity: Attributes = {name: value for name, value in known.items() if value is not None}
+    identity = run_attributes(run) | {attrs.FORKED_AT: at}
     head = journal.open(
         f"{names.ATTEMPT} {run.name}",
         new_trace_id(),
@@ -172,7 +166,7 @@ def _first_attempt(
     )
     head.record.links.extend([Link(*run.parent_span)] if run.parent_span else [])
     run.first_span = run.last_span = head.record.trace_id, head.record.span_id
-    loaded = {digests.KEY_ID: digest(b"key id")[:16], attrs.LOADED: 0, attrs.NEXT_SEQ: 0}
+    loaded = {digests.KEY_ID: digest.key_id, attrs.LOADED: 0, attrs.NEXT_SEQ: 0}
     start = journal.child(
         head, f"{names.ATTEMPT_START} {run.name}", identity | loaded, instant=True
     )

@@ -18,7 +18,7 @@ from noetic_otel.rebuild.run import assemble
 from noetic_otel.rebuild.tree import distinct
 from noetic_otel.restoring.captured import Captured, read_captured
 from noetic_otel.restoring.stores import StoreLike, missing_lines, new_run, opened
-from noetic_otel.runtime.recovery import recover
+from noetic_otel.runtime.driving.recovery import recover
 from noetic_otel.sources import SourceWarning, read_spans
 from noetic_otel.store import Store
 from noetic_otel.store.records import Commit, Run

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from noetic_otel.errors import UsageError
-from noetic_otel.runtime.recovery import open_recovered
+from noetic_otel.runtime.driving.recovery import open_recovered
 from noetic_otel.store import Store, Writer
 from noetic_otel.store.records import LogLine, Message, Run
 

@@ -1,1 +1,1 @@
-"""``Runtime``, ``@step``, the one dispatch path, run state, pauses and the live event stream."""
+"""``Runtime``, ``@step`` and the one dispatch path. ``dispatch`` is the place to start reading."""

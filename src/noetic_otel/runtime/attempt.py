@@ -17,10 +17,10 @@ from noetic_otel.runtime.capture import CapturingWriter, WatchedStore
 from noetic_otel.runtime.concurrency import Signal
 from noetic_otel.runtime.definition import Definition
 from noetic_otel.runtime.frame import Frame
+from noetic_otel.runtime.mail.port import Port
+from noetic_otel.runtime.mail.warnings import ChannelWarnings
 from noetic_otel.runtime.policy import Budget
-from noetic_otel.runtime.port import Port
 from noetic_otel.runtime.requests import RequestBook
-from noetic_otel.runtime.warnings import ChannelWarnings
 from noetic_otel.store.protocol import Store, Writer
 from noetic_otel.store.records import Run, Snapshot
 from noetic_otel.telemetry.journal import Journal

@@ -20,20 +20,23 @@ from noetic_otel.ledger import values
 from noetic_otel.ledger.exposure import LedgerStats, stats_of
 from noetic_otel.ledger.identity import Digester, fingerprint
 from noetic_otel.ledger.retention import Retention
-from noetic_otel.runtime import control, placement, shutdown
+from noetic_otel.runtime import placement
 from noetic_otel.runtime.attempt import Attempt
+from noetic_otel.runtime.checks import require_amount, require_choice, require_count
 from noetic_otel.runtime.definition import Step, definition_of, require_name
-from noetic_otel.runtime.driver import drive, drive_sync
+from noetic_otel.runtime.driving import shutdown
+from noetic_otel.runtime.driving.driver import drive, drive_sync
+from noetic_otel.runtime.driving.recovery import recover_abandoned
+from noetic_otel.runtime.driving.signals import forget, watch
+from noetic_otel.runtime.driving.watcher import Watcher
 from noetic_otel.runtime.live import LiveEvent
-from noetic_otel.runtime.operations import Operations
-from noetic_otel.runtime.policy import Budget, require_amount, require_choice, require_count
-from noetic_otel.runtime.port import Port
-from noetic_otel.runtime.recovery import recover_abandoned
-from noetic_otel.runtime.signals import forget, watch
+from noetic_otel.runtime.mail.port import Port
+from noetic_otel.runtime.operating import control
+from noetic_otel.runtime.operating.operations import Operations
+from noetic_otel.runtime.operating.submission import Submitted, submit
+from noetic_otel.runtime.operating.targets import origin_of
+from noetic_otel.runtime.policy import Budget
 from noetic_otel.runtime.signature import arguments_of
-from noetic_otel.runtime.submission import Submitted, submit
-from noetic_otel.runtime.targets import origin_of
-from noetic_otel.runtime.watcher import Watcher
 from noetic_otel.store import open_store
 from noetic_otel.store.protocol import Store
 from noetic_otel.store.records import Run, RunStatus

@@ -9,9 +9,9 @@ from noetic_otel.conventions import attrs
 from noetic_otel.conventions.span import CLIENT, Attributes
 from noetic_otel.errors import UsageError
 from noetic_otel.ledger import values
+from noetic_otel.runtime.checks import require_amount
 from noetic_otel.runtime.frame import Frame, current_frame
 from noetic_otel.runtime.placement import forwarded
-from noetic_otel.runtime.policy import require_amount
 from noetic_otel.store.records import Usage
 from noetic_otel.telemetry.content import printable
 

@@ -14,7 +14,8 @@ from noetic_otel.conventions.span import INTERNAL, Attributes
 from noetic_otel.errors import UsageError
 from noetic_otel.ledger import identity
 from noetic_otel.ledger.values import Identified
-from noetic_otel.runtime.policy import Retry, require_amount
+from noetic_otel.runtime.checks import require_amount
+from noetic_otel.runtime.policy import Retry
 from noetic_otel.runtime.signature import Arguments, Signature
 
 if TYPE_CHECKING:

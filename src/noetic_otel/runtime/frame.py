@@ -16,7 +16,7 @@ from noetic_otel.telemetry.recording import RecordedSpan
 if TYPE_CHECKING:
     from noetic_otel.runtime.attempt import Attempt
     from noetic_otel.runtime.definition import Call
-    from noetic_otel.runtime.mailbox import Letter
+    from noetic_otel.runtime.mail.mailbox import Letter
 
 CURRENT: ContextVar[Frame | None] = ContextVar("noetic_otel.frame", default=None)
 NO_USAGE = Usage()

@@ -14,7 +14,7 @@ from noetic_otel.ledger.tree import FINISHED, Node
 from noetic_otel.runtime.definition import Call
 from noetic_otel.runtime.frame import Frame
 from noetic_otel.runtime.ledger_spans import shown_source, step_attributes
-from noetic_otel.runtime.mailbox import Letter
+from noetic_otel.runtime.mail.mailbox import Letter
 from noetic_otel.store.records import Entry, Start, Usage
 
 if TYPE_CHECKING:

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from noetic_otel.errors import UsageError
+from noetic_otel.runtime.checks import require_amount
 from noetic_otel.runtime.core import Runtime
 from noetic_otel.runtime.definition import Step, definition_of
-from noetic_otel.runtime.driver import enrol
-from noetic_otel.runtime.policy import require_amount
+from noetic_otel.runtime.driving.driver import enrol
 from noetic_otel.store.records import Request
 from noetic_otel.testing.captures import capture
 from noetic_otel.testing.lives import RUN_ID, Effects, Kill, Life, Workflow

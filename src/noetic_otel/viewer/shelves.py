@@ -116,7 +116,7 @@ class StoreShelf:
     def _recover(self, store: Store) -> None:
         """Closing a dead attempt's spans holds its run for an instant, and a resume in that
         instant would be refused. So a supervisor that restarts at once gets there first."""
-        from noetic_otel.runtime.recovery import recover_abandoned
+        from noetic_otel.runtime.driving.recovery import recover_abandoned
 
         now = time.monotonic()
         self._dead_since = {id_: self._dead_since.get(id_, now) for id_ in store.abandoned()}

@@ -31,11 +31,12 @@ from noetic_otel.ledger import classes
 from noetic_otel.models.messages import Content, Message
 from noetic_otel.models.protocol import Model
 from noetic_otel.models.schema import to_json
+from noetic_otel.runtime.checks import require_amount
 from noetic_otel.runtime.definition import Call, Definition, Step, definition_of, register
 from noetic_otel.runtime.dispatch import dispatch
 from noetic_otel.runtime.frame import Frame, current_frame
 from noetic_otel.runtime.placement import forwarded
-from noetic_otel.runtime.policy import Retry, require_amount
+from noetic_otel.runtime.policy import Retry
 from noetic_otel.runtime.signature import arguments_of
 from noetic_otel.runtime.step import AsyncStep
 from noetic_otel.telemetry.recording import RecordedSpan

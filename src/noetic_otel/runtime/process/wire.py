@@ -23,8 +23,8 @@ from typing import Any, NamedTuple
 from noetic_otel.errors import UsageError
 from noetic_otel.ledger.identity import fingerprint
 from noetic_otel.runtime.definition import Definition, Step, definition_of, find_step
+from noetic_otel.runtime.operating.targets import is_step
 from noetic_otel.runtime.placement import in_subprocess
-from noetic_otel.runtime.targets import is_step
 
 _MAIN = ("__main__", "__mp_main__")
 _SCALARS = (str, bytes, int, float, bool, type(None))

@@ -12,9 +12,9 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from noetic_otel.errors import RunFailure, RunPaused, UsageError
 from noetic_otel.ledger import values
-from noetic_otel.runtime.control import require_arguments
-from noetic_otel.runtime.driver import enrol
-from noetic_otel.runtime.policy import require_amount
+from noetic_otel.runtime.checks import require_amount
+from noetic_otel.runtime.driving.driver import enrol
+from noetic_otel.runtime.operating.control import require_arguments
 from noetic_otel.store.records import Run, RunStatus
 
 if TYPE_CHECKING:

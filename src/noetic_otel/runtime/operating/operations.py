@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from msgspec import UNSET
 
 from noetic_otel.errors import UsageError
-from noetic_otel.runtime import decisions
-from noetic_otel.runtime.decisions import Pending
+from noetic_otel.runtime.operating import decisions
+from noetic_otel.runtime.operating.decisions import Pending
 from noetic_otel.store.protocol import Store
 from noetic_otel.store.records import Answer, Run
 

@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from noetic_otel.errors import Halt, RunFailure, UsageError
 from noetic_otel.ledger import values
-from noetic_otel.runtime.decisions import current_user, require_reason
+from noetic_otel.runtime.checks import require_amount
 from noetic_otel.runtime.definition import Step, definition_of, find_step
-from noetic_otel.runtime.lifecycle import close_attempt, open_attempt
-from noetic_otel.runtime.policy import require_amount
-from noetic_otel.runtime.recovery import recover
-from noetic_otel.runtime.targets import is_same_code
+from noetic_otel.runtime.driving.lifecycle import close_attempt, open_attempt
+from noetic_otel.runtime.driving.recovery import recover
+from noetic_otel.runtime.operating.decisions import current_user, require_reason
+from noetic_otel.runtime.operating.targets import is_same_code
 from noetic_otel.store.records import Commit, Run, RunStatus
 
 if TYPE_CHECKING:

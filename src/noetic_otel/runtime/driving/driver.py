@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from noetic_otel.errors import UsageError
-from noetic_otel.runtime import signals
 from noetic_otel.runtime.attempt import Attempt
 from noetic_otel.runtime.concurrency import Shield, current_task, loop_caller, on_event_loop
 from noetic_otel.runtime.definition import Step
 from noetic_otel.runtime.dispatch import invoke, is_async
+from noetic_otel.runtime.driving import signals
+from noetic_otel.runtime.driving.lifecycle import close_attempt, open_attempt, shoo_strays
 from noetic_otel.runtime.frame import CURRENT
-from noetic_otel.runtime.lifecycle import close_attempt, open_attempt, shoo_strays
 from noetic_otel.runtime.policy import Budget
 from noetic_otel.store.records import Run
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from noetic_otel.conventions import attrs, names
 from noetic_otel.conventions.span import Attributes
 from noetic_otel.runtime.frame import Frame
-from noetic_otel.runtime.mailbox import Letter, Mailbox
+from noetic_otel.runtime.mail.mailbox import Letter, Mailbox
 
 if TYPE_CHECKING:
     from noetic_otel.runtime.attempt import Attempt

@@ -23,8 +23,8 @@ from weakref import WeakValueDictionary
 
 from opentelemetry import trace
 
+from noetic_otel.runtime.driving.shutdown import SHIP_SECONDS, do_within, wind_down
 from noetic_otel.runtime.frame import CURRENT
-from noetic_otel.runtime.shutdown import SHIP_SECONDS, do_within, wind_down
 
 if TYPE_CHECKING:
     from noetic_otel.runtime.core import Runtime

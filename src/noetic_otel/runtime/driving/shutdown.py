@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from noetic_otel.errors import RunFailure, StoreError
 from noetic_otel.runtime.attempt import Attempt
-from noetic_otel.runtime.recovery import recover
+from noetic_otel.runtime.driving.recovery import recover
 
 if TYPE_CHECKING:
     from noetic_otel.runtime.core import Runtime

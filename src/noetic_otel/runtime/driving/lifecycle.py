@@ -20,12 +20,12 @@ from noetic_otel.ledger.exposure import Exposure, LedgerStats, stats_of
 from noetic_otel.runtime import completion
 from noetic_otel.runtime.attempt import Attempt
 from noetic_otel.runtime.concurrency import current_task
+from noetic_otel.runtime.driving.recovery import recover
 from noetic_otel.runtime.frame import Frame
 from noetic_otel.runtime.ledger_spans import note_drops, total_attributes
+from noetic_otel.runtime.mail.port import CLOSING
 from noetic_otel.runtime.placement import PLACE
 from noetic_otel.runtime.policy import Budget
-from noetic_otel.runtime.port import CLOSING
-from noetic_otel.runtime.recovery import recover
 from noetic_otel.store.protocol import Writer
 from noetic_otel.store.records import Decision, Run, RunStatus
 from noetic_otel.telemetry.journal import new_trace_id
@@ -66,7 +66,7 @@ def _open(runtime: Runtime, writer: Writer, run: Run, budget: Budget | None) -> 
         f"{names.ATTEMPT} {run.name}",
         trace_id,
         parent_id,
-        _identity(run) | {attrs.OPERATION: names.ATTEMPT},
+        run_attributes(run) | {attrs.OPERATION: names.ATTEMPT},
     )
     span.record.links.extend(Link(*link) for link in links)
     attempt.top = Frame(attempt, None, ledger.tree.top, span, None)
@@ -122,7 +122,7 @@ def _place_in_trace(runtime: Runtime, run: Run) -> tuple[str, str | None, list[t
     return trace_id, parent_id, [run.parent_span] if run.parent_span else []
 
 
-def _identity(run: Run) -> Attributes:
+def run_attributes(run: Run) -> Attributes:
     known = {
         attrs.SESSION_ID: run.session_id,
         attrs.CONVERSATION_ID: run.session_id,
@@ -139,10 +139,10 @@ def _loaded(attempt: Attempt) -> Attributes:
         attrs.MAX_ENTRY_BYTES: ledger.retention.max_entry_bytes,
     }
     return {
-        **_identity(attempt.run),
+        **run_attributes(attempt.run),
         **{name: int(cap) for name, cap in caps.items() if cap < 2**63},
         attrs.STRICT: attempt.strict,
-        digests.KEY_ID: attempt.digest(b"key id")[:16],
+        digests.KEY_ID: attempt.digest.key_id,
         attrs.LOADED: len(ledger.shelf),
         attrs.NEXT_SEQ: ledger.tally.recorded,
     }

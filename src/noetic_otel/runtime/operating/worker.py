@@ -18,15 +18,16 @@ from anyio.abc import TaskGroup
 from opentelemetry import context
 
 from noetic_otel.errors import NoeticError, RunFailure, RunPaused, StoreError, UsageError
-from noetic_otel.runtime import signals
+from noetic_otel.runtime.checks import require_amount, require_count
 from noetic_otel.runtime.concurrency import Shield, Signal, current_task
-from noetic_otel.runtime.control import call_of
 from noetic_otel.runtime.definition import Step, definition_of
-from noetic_otel.runtime.driver import drive
-from noetic_otel.runtime.policy import Budget, require_amount, require_count
-from noetic_otel.runtime.recovery import recover_abandoned
-from noetic_otel.runtime.shutdown import wind_down
-from noetic_otel.runtime.targets import is_same_code, offered_steps
+from noetic_otel.runtime.driving import signals
+from noetic_otel.runtime.driving.driver import drive
+from noetic_otel.runtime.driving.recovery import recover_abandoned
+from noetic_otel.runtime.driving.shutdown import wind_down
+from noetic_otel.runtime.operating.control import call_of
+from noetic_otel.runtime.operating.targets import is_same_code, offered_steps
+from noetic_otel.runtime.policy import Budget
 from noetic_otel.store.records import Run
 from noetic_otel.telemetry.gauges import Gauges
 

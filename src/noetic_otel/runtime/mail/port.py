@@ -10,7 +10,7 @@ from noetic_otel.errors import StoreError, UsageError
 from noetic_otel.ledger import values
 from noetic_otel.ledger.identity import fingerprint
 from noetic_otel.runtime.live import EventFeed
-from noetic_otel.runtime.mailbox import Letter, Mailbox
+from noetic_otel.runtime.mail.mailbox import Letter, Mailbox
 from noetic_otel.store.protocol import Store
 from noetic_otel.store.records import LogLine, Message
 

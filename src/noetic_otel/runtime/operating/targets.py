@@ -80,7 +80,7 @@ def load_module(place: str) -> ModuleType:
 
 def describe_error(error: BaseException) -> str:
     """Its type and text, and the innermost line that raised it outside this package."""
-    ours = str(Path(__file__).parents[1])
+    ours = str(Path(__file__).parents[2])
     frames = traceback.extract_tb(error.__traceback__)
     lines = [line for line in frames if not line.filename.startswith((ours, "<frozen"))]
     where = f" ({lines[-1].filename}, line {lines[-1].lineno})" if lines else ""

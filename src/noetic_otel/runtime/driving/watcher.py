@@ -7,7 +7,7 @@ import threading
 
 from noetic_otel.errors import NoeticError, StoreError
 from noetic_otel.runtime.attempt import Attempt
-from noetic_otel.runtime.lifecycle import heed_cancellation
+from noetic_otel.runtime.driving.lifecycle import heed_cancellation
 
 log = logging.getLogger("noetic_otel")
 

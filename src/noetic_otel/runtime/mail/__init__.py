@@ -1,0 +1,1 @@
+"""The messages that channels hold, sends from outside the run, and their warnings."""
