@@ -241,3 +241,16 @@ def test_misuse_is_refused(server, options, code):
     with pytest.raises(UsageError) as raised:
         anyio.run(lambda: listed(server, **options))
     assert raised.value.code == code
+
+
+def test_a_list_that_ends_with_an_empty_cursor_is_whole():
+    from mcp import types
+
+    from noetic_otel.integrations.mcp.listing import _pages
+
+    class Server:
+        async def list_tools(self, cursor):
+            listed = types.Tool(name="only", input_schema={"type": "object"})
+            return types.ListToolsResult(tools=[listed], next_cursor="")
+
+    assert list(anyio.run(_pages, Server())) == ["only"]

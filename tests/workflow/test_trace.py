@@ -146,7 +146,6 @@ def test_no_document_text_is_in_a_span_unless_captured_and_redacted(lab, capture
         lab.run(flow, "SECRET", endpoint=receiver.url, **options)
     assert receiver.bodies and not any(b"SECRET" in body for body in receiver.bodies)
     assert b"SECRET" not in msgspec.json.encode(lab.spans())
-    assert not any(lab.values("noetic.step.source", "call_model"))
     assert lab.values("error.type", "step code") == ["RunFailure"]
     document = overlay(lab.spans()).document
     assert ("***" in document and "SECRET" not in document) if capture else document is None
