@@ -301,3 +301,47 @@ def test_receipts_rebuild_a_log_that_is_gone(tmp_path, unbroken):
         harness.run(world.agent(), "go")
         assert harness.log().messages() == unbroken.messages()
     assert world.notes("ran") + world.notes("model") == before
+
+
+def test_a_tool_that_raised_leaves_nothing_uncertain(tmp_path):
+    class Broken(World):
+        def note(self, what):
+            super().note(what)
+            if what.startswith("ran"):
+                raise OSError("half sent")
+
+    world = Broken(tmp_path, [Reply(calls=[call("send")]), "done"])
+    world.die_in = "model 1"
+    assert world.killed()
+    with world.harness() as harness:
+        assert harness.run(world.agent(), "go").text == "done"
+        (result,) = harness.results()
+        assert (result.error_kind, "partly applied" in result.content) == ("fatal", True)
+        assert harness.store.pending() == []
+    assert world.notes("ran") == ["ran send x"]
+
+
+def test_a_call_with_a_receipt_is_neither_run_nor_denied_by_a_new_policy(tmp_path):
+    world = World(tmp_path, [Reply(calls=[call("send")]), "done"])
+    assert world.killed(after_commit=once_stored("tool_execution_succeeded"))
+    # The result commits with the receipt, so no kill can part them. The log is cut there instead.
+    with contextlib.closing(sqlite3.connect(tmp_path / "store.db")) as database, database:
+        database.execute("DELETE FROM noetic_logs WHERE seq = (SELECT max(seq) FROM noetic_logs)")
+    world.verdicts["send"] = Deny("not any more")
+    with world.harness() as harness:
+        assert harness.results() == []
+        harness.run(world.agent(), "go")
+        assert [(r.content, r.tags) for r in harness.results()] == [("send x: ok", ("tagged",))]
+        assert len(harness.span_events("agent.receipt_repaired")) == 1
+    assert world.notes("policy") + world.notes("ran") == ["policy send x", "ran send x"]
+
+
+def test_an_approval_outlasts_unanswered_resumes_and_serves_a_new_process(tmp_path):
+    world = World(tmp_path, [Reply(calls=[call("pay")]), "done"])
+    with world.harness() as harness:
+        asked = [[r.id for r in harness.pause(world.agent(), "go")] for _ in range(3)]
+        assert asked == [[asked[0][0]]] * 3
+        harness.answer("approved")
+    assert world.notes("ran") == []
+    assert not world.killed()
+    assert world.notes("ran") == ["ran pay x"]

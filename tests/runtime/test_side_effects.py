@@ -21,7 +21,7 @@ from noetic_otel import (
     until,
 )
 from noetic_otel.conventions import attrs
-from tests.support.lab import failing_commits, gather
+from tests.support.lab import failing_commits, gather, is_killed
 
 
 def attempt():
@@ -525,7 +525,8 @@ def test_a_late_approval_is_traced_with_who_and_how_long(lab, monkeypatch):
     week_later = time.time() + 7 * 86400
     with monkeypatch.context() as patched:
         patched.setattr(time, "time", lambda: week_later)
-        lab.answer("approve", request, by="finance", reason="private")
+        # In another process, which nothing kills.
+        assert not is_killed(lambda: lab.answer("approve", request, by="finance", reason="private"))
 
     assert lab.run(main) == 1
     (resolved,) = lab.events("run.resolved")
