@@ -70,6 +70,11 @@ class Halt(BaseException):
     """
 
 
+def kind_of(error: BaseException) -> str:
+    """What a span, a stored run or a report calls this failure."""
+    return error.kind if isinstance(error, RunFailure) else "step_failed"
+
+
 def missing_extra(extra: str, feature: str) -> UsageError:
     return UsageError(
         "MISSING_EXTRA",

@@ -6,14 +6,12 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from noetic_otel.errors import UsageError
+from noetic_otel.runtime.checks import require_count
 
 
 def at_least(minimum: int, **counts: object) -> None:
     for name, count in counts.items():
-        if isinstance(count, bool) or not isinstance(count, int) or count < minimum:
-            raise UsageError(
-                "INVALID_LIMIT", f"{name} is {count!r}.", f"Give a whole number from {minimum} up."
-            )
+        require_count(name, count, minimum)
 
 
 def positive_seconds(**durations: object) -> None:

@@ -25,9 +25,10 @@ from noetic_otel.models.events import TokenUsage
 from noetic_otel.models.messages import Message
 from noetic_otel.models.protocol import ToolSpec
 from noetic_otel.models.schema import to_json
+from noetic_otel.runtime.checks import require_name
 from noetic_otel.runtime.concurrency import current_task
 from noetic_otel.runtime.current import RunContext
-from noetic_otel.runtime.definition import Call, Definition, register, require_name
+from noetic_otel.runtime.definition import Call, Definition, register
 from noetic_otel.runtime.dispatch import dispatch, dispatch_sync
 from noetic_otel.runtime.frame import CURRENT, Frame, current_frame
 from noetic_otel.runtime.placement import forwarded

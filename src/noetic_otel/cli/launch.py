@@ -21,7 +21,7 @@ from noetic_otel.cli.requests import request_lines
 from noetic_otel.cli.settings import Settings, takes_settings
 from noetic_otel.cli.steps import load_root, parse_arguments
 from noetic_otel.cli.terminal import say, say_json, say_lines
-from noetic_otel.errors import RunFailure, RunPaused, UsageError
+from noetic_otel.errors import RunFailure, RunPaused, UsageError, kind_of
 
 if TYPE_CHECKING:
     from noetic_otel.runtime.core import Runtime
@@ -219,7 +219,7 @@ def _report(
             exit_status = STILL_GOING
             say(str(error), " Is a worker running?", error=True)
         else:
-            kind = error.kind if isinstance(error, RunFailure) else "step_failed"
+            kind = kind_of(error)
             text = str(error) if isinstance(error, RunFailure) else describe_error(error)
             report["error"], exit_status = {"kind": kind, "message": text}, FAILED
             say(f"Run {run_id} ", ("did not complete", "red"), f": {text}", error=True)

@@ -12,9 +12,8 @@ import anyio
 
 from noetic_otel.errors import RunFailure, UsageError
 from noetic_otel.ledger import classes, values
-from noetic_otel.runtime.checks import require_choice, require_count
+from noetic_otel.runtime.checks import require_choice, require_count, require_name
 from noetic_otel.runtime.concurrency import Signal
-from noetic_otel.runtime.definition import require_name
 from noetic_otel.runtime.frame import Frame, current_frame
 from noetic_otel.runtime.mail.mailbox import STREAM_BUFFER, Letter, Listener, Mailbox
 from noetic_otel.runtime.mail.port import TAKEN

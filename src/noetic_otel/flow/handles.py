@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 import anyio
 
 from noetic_otel.errors import RunFailure, UsageError
+from noetic_otel.runtime.checks import require_name
 from noetic_otel.runtime.concurrency import Signal
-from noetic_otel.runtime.definition import require_name
 from noetic_otel.runtime.mail.mailbox import STREAM_BUFFER, Letter, Listener
 from noetic_otel.runtime.mail.warnings import log_warning
 

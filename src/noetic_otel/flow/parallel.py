@@ -10,7 +10,7 @@ from typing import Any, Literal
 import anyio
 
 from noetic_otel.conventions import attrs, names
-from noetic_otel.errors import Halt, RunFailure, UsageError
+from noetic_otel.errors import Halt, RunFailure, UsageError, kind_of
 from noetic_otel.flow.hand_over import hand_over_of
 from noetic_otel.flow.settings import function_identity
 from noetic_otel.ledger import identity
@@ -268,6 +268,6 @@ class _Fork:
         error = self.errors.get(index)
         if error is None:
             return Settled(self._step_id(index), "fulfilled", self.values[index])
-        kind = error.kind if isinstance(error, RunFailure) else "step_failed"
+        kind = kind_of(error)
         described = PathError(type(error).__qualname__, str(error), kind)
         return Settled(self._step_id(index), "rejected", error=described)

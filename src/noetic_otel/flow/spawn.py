@@ -14,8 +14,9 @@ from noetic_otel.flow.detached import Detached, Launch
 from noetic_otel.flow.hand_over import CONVERSATION_PREFIXES, ending, hand_over_of
 from noetic_otel.ledger.receipts import may_replace_a_call
 from noetic_otel.runtime import placement
+from noetic_otel.runtime.checks import require_name
 from noetic_otel.runtime.current import private_state
-from noetic_otel.runtime.definition import Call, Definition, Step, definition_of, require_name
+from noetic_otel.runtime.definition import Call, Definition, Step, definition_of
 from noetic_otel.runtime.dispatch import Inside, dispatch, invoke, is_async
 from noetic_otel.runtime.driving.driver import enrol
 from noetic_otel.runtime.frame import Frame, current_frame

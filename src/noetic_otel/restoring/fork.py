@@ -22,7 +22,7 @@ from noetic_otel.restoring.restore import TraceLike, restore
 from noetic_otel.restoring.stores import StoreLike, new_run, opened
 from noetic_otel.runtime.attempt import unique
 from noetic_otel.runtime.capture import stored_state
-from noetic_otel.runtime.definition import require_name
+from noetic_otel.runtime.checks import require_name
 from noetic_otel.runtime.driving.lifecycle import run_attributes
 from noetic_otel.runtime.driving.recovery import recover
 from noetic_otel.runtime.ledger_spans import total_attributes

@@ -22,8 +22,8 @@ from noetic_otel.ledger.identity import Digester, fingerprint
 from noetic_otel.ledger.retention import Retention
 from noetic_otel.runtime import placement
 from noetic_otel.runtime.attempt import Attempt
-from noetic_otel.runtime.checks import require_amount, require_choice, require_count
-from noetic_otel.runtime.definition import Step, definition_of, require_name
+from noetic_otel.runtime.checks import require_amount, require_choice, require_count, require_name
+from noetic_otel.runtime.definition import Step, definition_of
 from noetic_otel.runtime.driving import shutdown
 from noetic_otel.runtime.driving.driver import drive, drive_sync
 from noetic_otel.runtime.driving.recovery import recover_abandoned

@@ -14,7 +14,7 @@ from noetic_otel.conventions.span import INTERNAL, Attributes
 from noetic_otel.errors import UsageError
 from noetic_otel.ledger import identity
 from noetic_otel.ledger.values import Identified
-from noetic_otel.runtime.checks import require_amount
+from noetic_otel.runtime.checks import require_amount, require_name
 from noetic_otel.runtime.policy import Retry
 from noetic_otel.runtime.signature import Arguments, Signature
 
@@ -26,20 +26,8 @@ if TYPE_CHECKING:
 Step = Callable[..., Any]
 F = TypeVar("F", bound=Step)
 
-_LONGEST_NAME = 128
 _registry: dict[str, Step] = {}
 _registering = ContextVar("noetic_otel.registering", default=True)
-
-
-def require_name(what: str, name: object, code: str) -> None:
-    if not isinstance(name, str) or not name.strip():
-        raise UsageError(code, f"The {what} is {name!r}.", "Give a string that is not empty.")
-    if not name.isprintable() or len(name.encode()) > _LONGEST_NAME:
-        raise UsageError(
-            "INVALID_NAME",
-            f"The {what} {name[:40]!r} is too long or cannot be printed.",
-            f"Use at most {_LONGEST_NAME} bytes of printable text.",
-        )
 
 
 @dataclass(eq=False)

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from noetic_otel.errors import UsageError
 from noetic_otel.runtime import placement
-from noetic_otel.runtime.definition import Call, Definition, register, require_name
+from noetic_otel.runtime.checks import require_name
+from noetic_otel.runtime.definition import Call, Definition, register
 from noetic_otel.runtime.dispatch import dispatch, dispatch_sync
 from noetic_otel.runtime.frame import CURRENT, Frame, current_frame
 from noetic_otel.runtime.placement import PLACE, Work, dispatch_placed, dispatch_placed_sync

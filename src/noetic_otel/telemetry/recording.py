@@ -11,7 +11,7 @@ from opentelemetry.trace import SpanContext, Status, StatusCode, TraceFlags
 
 from noetic_otel.conventions import attrs, names
 from noetic_otel.conventions.span import ERROR, MAX_ITEMS, OK, Attributes, Event, Link, Span
-from noetic_otel.errors import RunFailure
+from noetic_otel.errors import kind_of
 from noetic_otel.telemetry.content import printable
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class RecordedSpan(trace.Span):
 
     def fail(self, error: BaseException) -> None:
         attributes = self.record.attributes
-        kind = error.kind if isinstance(error, RunFailure) else "step_failed"
+        kind = kind_of(error)
         attributes.setdefault(attrs.ERROR_KIND, kind)
         attributes.setdefault(attrs.ERROR_TYPE, type(error).__qualname__)
         self.record.status = ERROR

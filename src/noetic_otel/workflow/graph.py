@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from noetic_otel.errors import UsageError
-from noetic_otel.runtime.definition import require_name
+from noetic_otel.runtime.checks import require_name
 from noetic_otel.workflow.faults import DocumentError, Fault, alternatives, quoted, within
 from noetic_otel.workflow.reading import Document, Given, read_document
 

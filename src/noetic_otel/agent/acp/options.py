@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from noetic_otel.agent.checks import names, one_of, positive_seconds
 from noetic_otel.errors import UsageError
-from noetic_otel.runtime.definition import require_name
+from noetic_otel.runtime.checks import require_name
 
 Folder = str | os.PathLike[str]
 

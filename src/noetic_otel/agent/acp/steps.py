@@ -20,7 +20,8 @@ from noetic_otel.conventions.span import CLIENT, INTERNAL
 from noetic_otel.errors import RunFailure, UsageError
 from noetic_otel.models.messages import Content, Message, Text, blocks_of
 from noetic_otel.models.protocol import ModelRequest
-from noetic_otel.runtime.definition import Call, Definition, Hooks, require_name
+from noetic_otel.runtime.checks import require_name
+from noetic_otel.runtime.definition import Call, Definition, Hooks
 from noetic_otel.runtime.dispatch import dispatch, resolve
 from noetic_otel.runtime.frame import Frame, current_frame
 from noetic_otel.runtime.live_approval import withdraw_stale

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from noetic_otel.agent.checks import one_of, positive_seconds
 from noetic_otel.errors import UsageError
-from noetic_otel.runtime.definition import require_name
+from noetic_otel.runtime.checks import require_name
 
 if TYPE_CHECKING:
     from noetic_otel.agent.tools import Tool, ToolOptions

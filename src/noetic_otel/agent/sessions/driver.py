@@ -14,7 +14,7 @@ from noetic_otel.agent.hooks import logger
 from noetic_otel.agent.log import EventLog
 from noetic_otel.agent.sessions.queue import Ended, OpenTurn, Queue
 from noetic_otel.agent.sessions.turn import TurnStep, log_name
-from noetic_otel.errors import RunFailure, RunPaused, StoreError, UsageError
+from noetic_otel.errors import RunFailure, RunPaused, StoreError, UsageError, kind_of
 from noetic_otel.runtime.live import EventFeed
 from noetic_otel.store.records import Usage
 from noetic_otel.telemetry.content import printable
@@ -165,7 +165,7 @@ class Driver:
     async def _failed(self, step: TurnStep, error: Exception) -> Ended:
         """Raises an error that is no end of the turn."""
         run_id = step.turn.run_id
-        kind = error.kind if isinstance(error, RunFailure) else "step_failed"
+        kind = kind_of(error)
         code = error.code if isinstance(error, UsageError) else None
         if code == "RUN_ARGUMENTS_CHANGED" and not step.began:
             raise UsageError(

@@ -25,8 +25,8 @@ from noetic_otel.agent.sessions.queue import Mode, OpenTurn, Sent
 from noetic_otel.agent.sessions.turn import TurnStep, log_name
 from noetic_otel.errors import RunFailure, UsageError
 from noetic_otel.models.messages import Content, Message
+from noetic_otel.runtime.checks import require_name
 from noetic_otel.runtime.core import Runtime
-from noetic_otel.runtime.definition import require_name
 from noetic_otel.runtime.live import LiveEvent
 from noetic_otel.runtime.policy import Budget
 from noetic_otel.store.records import Usage

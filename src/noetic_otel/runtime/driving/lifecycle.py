@@ -14,7 +14,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from noetic_otel.conventions import attrs, digests, names
 from noetic_otel.conventions.span import Attributes, Link
-from noetic_otel.errors import Halt, RunFailure, RunPaused, StoreError
+from noetic_otel.errors import Halt, RunFailure, RunPaused, StoreError, kind_of
 from noetic_otel.ledger import values
 from noetic_otel.ledger.exposure import Exposure, LedgerStats, stats_of
 from noetic_otel.runtime import completion
@@ -226,7 +226,7 @@ def _conclude(attempt: Attempt, outcome: str, value: Any, error: BaseException |
         with contextlib.suppress(values.Unserialisable):
             run.result = values.encode(value)
     elif error is not None and outcome in ("failed", "cancelled"):
-        kind = error.kind if isinstance(error, RunFailure) else "step_failed"
+        kind = kind_of(error)
         run.error = kind, type(error).__qualname__, _text_of(error)
         if outcome == "failed":
             span.fail(error)

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from noetic_otel.errors import UsageError
-from noetic_otel.runtime.definition import require_name
+from noetic_otel.runtime.checks import require_name
 from noetic_otel.runtime.operating.given import check_result
 from noetic_otel.store.protocol import Store
 from noetic_otel.store.records import Answer, Decision, Request, RequestKind
