@@ -34,6 +34,8 @@ PUBLIC_MODULES = [
     "noetic_otel.store",
     "noetic_otel.testing",
 ]
+# Methods that only other packages of the project call.
+INTERNAL = {"identity", "delay"}
 # Objects that users are handed but never make, so their classes need no public name.
 RETURNED = {
     "current_run": ("current_run()", "runtime.current", "RunContext"),
@@ -68,7 +70,7 @@ def telemetry_page():
         " `noetic.`. Whatever a rebuild needs is a span, an attribute or an event, within the"
         " limits of the SDK and Tempo: 128 of each on a span, and 2,048 bytes in a string. Order"
         " comes from sequence numbers, never from timestamps. *Content* is exported only with"
-        " [capture on](exporting.md).",
+        " [capture on](exporting.md#content).",
         "## Spans",
         table(["name", "meaning"], [(code(d.name), d.meaning) for d in of("span")]),
         "## Span events",
@@ -146,10 +148,8 @@ def members(thing):
     for cls in owner.__mro__:
         if cls.__module__.startswith("noetic_otel"):
             for name, member in vars(cls).items():
-                method = inspect.isfunction(member) or isinstance(member, classmethod)
-                # A method that the project does not describe is one that it calls itself.
-                offered = isinstance(member, property) or (method and member.__doc__)
-                if offered and not name.startswith("_"):
+                offered = inspect.isfunction(member) or isinstance(member, property | classmethod)
+                if offered and not name.startswith("_") and name not in INTERNAL:
                     yield name, getattr(owner, name)
 
 

@@ -157,6 +157,7 @@ def test_a_read_only_store_is_read_and_refuses_writes(tmp_path):
     # such a user can reach.
     program = """
 import os, shutil, sys, tempfile
+import urllib.request  # Python 3.13 loads it late, from where that user may not read.
 from noetic_otel.store import open_store
 folder = tempfile.mkdtemp()
 shutil.copytree(sys.argv[1], folder, dirs_exist_ok=True)

@@ -57,6 +57,7 @@ async def _output_of(id: str, process: Process, text: str) -> str:
             with contextlib.suppress(ProcessLookupError):
                 process.kill()
         with anyio.CancelScope(shield=True):
+            await _discard_output(process)
             await process.aclose()
     if status:
         stderr = errors.decode(errors="replace").strip()
@@ -64,6 +65,15 @@ async def _output_of(id: str, process: Process, text: str) -> str:
         message = f"The code exited with status {status}. {last}".strip()
         raise RunFailure("step_failed", message, step_id=id, status=status, stderr=stderr)
     return output.decode(errors="replace").removesuffix("\n").removesuffix("\r")
+
+
+async def _discard_output(process: Process) -> None:
+    """asyncio may not report the exit until the pipes have been read to their end."""
+    with anyio.move_on_after(5):
+        for pipe in (process.stdout, process.stderr):
+            assert pipe is not None
+            async for _ in pipe:
+                pass
 
 
 async def _feed(process: Process, data: bytes) -> None:
