@@ -14,6 +14,15 @@ from noetic_otel.rebuild.causes import EXPECTED
 from noetic_otel.rebuild.node import amount, count, flag, text
 
 DIM, WARN, BAD = "dim", "yellow", "red"
+_OF_AGENTS = (
+    genai.AGENT_OUTCOME,
+    genai.DELIVERY_PASSED,
+    genai.TOOL_DECISION,
+    context.HOOK_FAILURES,
+    context.REANCHOR_REASON,
+    context.HISTORY_DROPPED,
+    context.ITEMS_DROPPED,
+)
 
 
 class Remark(NamedTuple):
@@ -52,10 +61,12 @@ def remarks(node: Node) -> Iterator[Remark]:
         yield Remark("won by path", detail=str(node.winner))
     if node.seq == 1 and not node.path:
         yield Remark(_start(node))
-    yield from _agent(node)
+    if not found.keys().isdisjoint(_OF_AGENTS):
+        yield from _agent(node)
     if node.span.events:
         yield from _drops(node)
-        yield from _events(node)
+        if len(node.span.events) > 1 or node.span.events[0].name != names.DROP:
+            yield from _events(node)
 
 
 def _agent(node: Node) -> Iterator[Remark]:

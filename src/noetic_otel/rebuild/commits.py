@@ -49,7 +49,9 @@ def drops(node: Node) -> list[Drop]:
         for event in node.span.events
         if event.name == names.DROP
     ]
-    return sorted(found, key=lambda drop: (drop.first_seq or 0, drop.reason))
+    if len(found) > 1:
+        found.sort(key=lambda drop: (drop.first_seq or 0, drop.reason))
+    return found
 
 
 def in_commit_order(numbered: list[Node]) -> list[Node]:

@@ -119,7 +119,8 @@ def amount(attributes: Attributes, key: str) -> float | None:
 
 
 def flag(attributes: Attributes, key: str) -> bool:
-    return bool(_typed(attributes.get(key), bool))
+    value = attributes.get(key)
+    return value if type(value) is bool else bool(_typed(value, bool))
 
 
 def text(attributes: Attributes, key: str) -> str:

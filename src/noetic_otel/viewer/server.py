@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import socket
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, TypeVar
@@ -111,6 +112,8 @@ def _answer(path: str, shape: type[Q], answer: Callable[[Q], Any]) -> Route:
 
 def serve(app: ASGIApp, listener: socket.socket) -> None:
     """Until SIGINT or SIGTERM."""
+    # A large run is millions of objects with no cycles, which the collector would keep walking.
+    gc.set_threshold(1_000_000)
     config = uvicorn.Config(
         app,
         log_level="warning",
