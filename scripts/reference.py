@@ -1,5 +1,6 @@
 """Writes the manual's reference pages from the code: ``make reference``."""
 
+import enum
 import importlib
 import inspect
 import pkgutil
@@ -133,6 +134,8 @@ def load(module):
 
 
 def parameters(thing):
+    if isinstance(thing, enum.EnumType):
+        return None
     if inspect.isfunction(thing):
         thing = [thing, *typing.get_overloads(thing)][-1]
     try:
