@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from noetic_otel.errors import missing_extra
 from noetic_otel.models import events as ev
 from noetic_otel.models.failures import ModelError, retry_after
-from noetic_otel.models.hosted import HostedModel, count, missing_key, wire_name
+from noetic_otel.models.hosted import HostedModel, count, wire_name
 from noetic_otel.models.messages import Content, Message, SealedThought, Text, blocks_of
 from noetic_otel.models.prices import Price
 from noetic_otel.models.protocol import ModelRequest
@@ -66,11 +66,9 @@ class AnthropicModel(HostedModel):
             name, url=url, client=client, provider=provider, prices=prices, params=params
         )
         official = self.server is not None and self.server[0] == "api.anthropic.com"
-        # The key in the environment is for the server in the environment, not for any other.
-        ambient = os.environ.get("ANTHROPIC_API_KEY") if official or not base_url else None
-        self._api_key = api_key or ambient
-        if client is None and official and not self._api_key:
-            raise missing_key("ANTHROPIC_API_KEY")
+        self._api_key = self._find_key(
+            api_key, "ANTHROPIC_API_KEY", official=official, base_url=base_url
+        )
 
     def _new_client(self) -> anthropic.AsyncAnthropic:
         import anthropic

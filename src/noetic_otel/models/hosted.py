@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import re
 import threading
 from abc import abstractmethod
@@ -41,6 +42,19 @@ class HostedModel(Model):
         self._local = threading.local()
         # The price list takes half a second to load, which must not stall an event loop later.
         self.cost(TokenUsage(0, 0))
+
+    def _find_key(
+        self, given: str | None, variable: str, *, official: bool, base_url: str | None
+    ) -> str | None:
+        # The key in the environment is for the server in the environment, not for any other.
+        key = given or (os.environ.get(variable) if official or not base_url else None)
+        if self._given_client is None and official and not key:
+            raise UsageError(
+                "MISSING_API_KEY",
+                f"{variable} is not set.",
+                "Set it, or pass api_key= to the model.",
+            )
+        return key
 
     @abstractmethod
     def _new_client(self) -> Any: ...
@@ -81,12 +95,6 @@ def host_and_port(url: str) -> tuple[str, int]:
         "INVALID_BASE_URL",
         f"The base URL {url.rpartition('@')[2]!r} is no HTTP URL.",
         "Write it whole, as in http://127.0.0.1:8080/v1.",
-    )
-
-
-def missing_key(variable: str) -> UsageError:
-    return UsageError(
-        "MISSING_API_KEY", f"{variable} is not set.", "Set it, or pass api_key= to the model."
     )
 
 

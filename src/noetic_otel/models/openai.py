@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from noetic_otel.errors import missing_extra
 from noetic_otel.models import events as ev
 from noetic_otel.models.failures import ModelError, retry_after
-from noetic_otel.models.hosted import HostedModel, count, missing_key, wire_name
+from noetic_otel.models.hosted import HostedModel, count, wire_name
 from noetic_otel.models.messages import Content, Image, Message, Text, blocks_of
 from noetic_otel.models.prices import Price
 from noetic_otel.models.protocol import ModelRequest
@@ -64,11 +64,9 @@ class OpenAIModel(HostedModel):
         self._official = self.server is not None and self.server[0].endswith(
             (".openai.com", ".openai.azure.com")
         )
-        # The key in the environment is for the server in the environment, not for any other.
-        ambient = os.environ.get("OPENAI_API_KEY") if self._official or not base_url else None
-        self._api_key = api_key or ambient
-        if client is None and self._official and not self._api_key:
-            raise missing_key("OPENAI_API_KEY")
+        self._api_key = self._find_key(
+            api_key, "OPENAI_API_KEY", official=self._official, base_url=base_url
+        )
 
     def _new_client(self) -> openai.AsyncOpenAI:
         import openai

@@ -18,7 +18,7 @@ from noetic_otel.rebuild.run import assemble
 from noetic_otel.rebuild.tree import distinct
 from noetic_otel.restoring.captured import Captured, read_captured
 from noetic_otel.restoring.stores import StoreLike, missing_lines, new_run, opened
-from noetic_otel.runtime.driving.recovery import recover
+from noetic_otel.runtime.driving.recovery import holding, recover
 from noetic_otel.sources import SourceWarning, read_spans
 from noetic_otel.store import Store
 from noetic_otel.store.records import Commit, Run
@@ -126,11 +126,8 @@ def _write(store: Store, captured: Captured, attempts: list[list[Span]]) -> Run:
         )
     if not captured.cut_off:
         return run
-    writer = store.acquire(run.run_id)
-    try:
+    with holding(store, run.run_id) as writer:
         return recover(store, writer, None)
-    finally:
-        writer.release()
 
 
 def _resource(spans: list[Span]) -> Attributes:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from noetic_otel.errors import UsageError
-from noetic_otel.runtime.driving.recovery import open_recovered
+from noetic_otel.runtime.driving.recovery import holding, open_recovered
 from noetic_otel.store import Store, Writer
 from noetic_otel.store.records import LogLine, Message, Run
 
@@ -43,13 +43,10 @@ def new_run(store: Store, run_id: str, messages: Sequence[Message]) -> Iterator[
             "Nothing was changed. Choose another store, or for a fork another id.",
         )
     try:
-        writer = store.acquire(run_id)
-        try:
+        with holding(store, run_id) as writer:
             for message in messages:
                 store.send(run_id, message.channel, message.value)
             yield writer
-        finally:
-            writer.release()
     except BaseException:
         with contextlib.suppress(UsageError):
             store.delete_run(run_id)

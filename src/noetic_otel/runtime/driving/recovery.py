@@ -7,7 +7,7 @@ import logging
 import os
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -31,17 +31,23 @@ def open_recovered(location: str | os.PathLike[str] | None, *, create: bool = Fa
     return store
 
 
+@contextlib.contextmanager
+def holding(store: Store, run_id: str) -> Iterator[Writer]:
+    writer = store.acquire(run_id)
+    try:
+        yield writer
+    finally:
+        writer.release()
+
+
 def recover_abandoned(store: Store, on_commit: OnCommit | None = None) -> None:
     for run_id in store.abandoned():
         # If someone else has the run by now, closing its spans falls to them.
-        with contextlib.suppress(UsageError, RunFailure):
-            writer = store.acquire(run_id)
+        with contextlib.suppress(UsageError, RunFailure), holding(store, run_id) as writer:
             try:
                 recover(store, writer, on_commit)
             except StoreError as error:
                 log.warning("The open spans of run %r could not be closed: %s", run_id, error)
-            finally:
-                writer.release()
 
 
 def recover(

@@ -12,7 +12,7 @@ from noetic_otel.ledger import values
 from noetic_otel.runtime.checks import require_amount
 from noetic_otel.runtime.definition import Step, definition_of, find_step
 from noetic_otel.runtime.driving.lifecycle import close_attempt, open_attempt
-from noetic_otel.runtime.driving.recovery import recover
+from noetic_otel.runtime.driving.recovery import holding, recover
 from noetic_otel.runtime.operating.decisions import current_user, require_reason
 from noetic_otel.runtime.operating.targets import is_same_code
 from noetic_otel.store.records import Commit, Run, RunStatus
@@ -70,8 +70,7 @@ def _cancel_idle(runtime: Runtime, run_id: str) -> RunStatus:
 
 def reopen(runtime: Runtime, run_id: str, *, unpark: bool, queue: bool) -> None:
     """Forget the run's crashes, or put it in the workers' queue, or both."""
-    writer = runtime._store.acquire(runtime._stored(run_id).run_id)
-    try:
+    with holding(runtime._store, runtime._stored(run_id).run_id) as writer:
         run = replace(recover(runtime._store, writer, runtime._export.committed))
         if unpark:
             run.crashes, run.crash_path = 0, None
@@ -86,8 +85,6 @@ def reopen(runtime: Runtime, run_id: str, *, unpark: bool, queue: bool) -> None:
                 )
             run.status, run.submitted, run.updated_at = "queued", True, time.time()
         writer.commit(Commit(run=run))
-    finally:
-        writer.release()
 
 
 def call_of(runtime: Runtime, run: Run, step: Step | None) -> tuple[Step, tuple[Any, ...], Run]:
