@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from noetic_otel.errors import RunFailure, StoreError
 
 Statement = tuple[str, Sequence[Any]]
+Flush = Literal["always", "usual", "later"]
+"""Whether a commit waits for the disk: always, as the store's durability says, or only if that is
+``"full"``. One that does not wait gets there with the next that does, if no sooner."""
 
 
 class Process:
@@ -36,6 +39,14 @@ class Lease(NamedTuple):
     holder: str
     pid: int
     """A forked child inherits the object, and not the right."""
+
+
+class Rewound(Exception):
+    """The database has crashed and lost a lease's latest commits. The one offered was not run."""
+
+    def __init__(self, commits: int) -> None:
+        self.commits = commits
+        """How many it still has."""
 
 
 class Presence(Protocol):
@@ -65,8 +76,14 @@ class Database(Protocol):
 
     def write(self, *, sync: bool = False) -> AbstractContextManager[Query]: ...
 
-    def apply(self, lease: Lease, number: int, statements: list[Statement], sync: bool) -> None:
-        """Run the lease's ``number``-th commit, from 1, as ``Writer.commit`` promises."""
+    def apply(
+        self, lease: Lease, number: int, statements: list[Statement], flush: Flush, ordered: bool
+    ) -> None:
+        """Run the lease's ``number``-th commit, from 1, as ``Writer.commit`` promises.
+
+        Unless ``ordered``, no two statements touch one row, none touches the run's own, and they
+        take only integers and bytes. This raises ``Rewound`` if earlier commits are missing.
+        """
 
     def lock_name(self, query: Query, name: str) -> None:
         """Wait until no other write transaction has locked this name."""

@@ -1,12 +1,12 @@
-"""The PostgreSQL back end. It keeps no session state, so a transaction pooler can sit between."""
+"""The PostgreSQL back end. It needs no session state, so a transaction pooler can sit between."""
 
 from __future__ import annotations
 
 import atexit
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
 import psycopg
 from psycopg_pool import ConnectionPool, PoolTimeout
@@ -14,10 +14,12 @@ from psycopg_pool import ConnectionPool, PoolTimeout
 from noetic_otel.errors import StoreError
 from noetic_otel.store import schema
 from noetic_otel.store.database import (
+    Flush,
     Lease,
     Presence,
     Process,
     Query,
+    Rewound,
     Statement,
     lease_lost,
     store_closed,
@@ -25,7 +27,10 @@ from noetic_otel.store.database import (
 )
 from noetic_otel.store.heartbeat import Heartbeat
 from noetic_otel.store.postgres_driver import Connection, Server, execute, setting
+from noetic_otel.store.postgres_prepared import PreparedCommits
 from noetic_otel.store.protocol import Durability
+
+T = TypeVar("T")
 
 RECONNECT_SECONDS = 30.0
 """How long a call waits for a server that has gone away."""
@@ -51,11 +56,15 @@ _OWN_OBJECTS: Final = (
         autovacuum_vacuum_threshold = 5000)""",
 )
 _LOCK_SPACE: Final = int.from_bytes(b"Noet")
-# A server that is set to commit lazily is overruled; a stricter setting is left as it is.
-_SYNC: Final = (
-    "SELECT set_config('synchronous_commit', 'on', true)"
-    " WHERE current_setting('synchronous_commit') = 'off'; "
-)
+_FLUSHES: Final[dict[Flush, str]] = {
+    # A server that is set to commit lazily is overruled; a stricter setting is left as it is.
+    "always": "CASE current_setting('synchronous_commit')"
+    " WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END",
+    "usual": "NULL",
+    "later": "set_config('synchronous_commit', 'off', true)",
+}
+"""Expressions that take effect until their transaction ends."""
+_SYNC: Final = f"SELECT {_FLUSHES['always']}; "
 _DRIVER_ERRORS = (psycopg.Error, UnicodeError)
 
 
@@ -74,6 +83,7 @@ class PostgresDatabase:
         self._patience = f"SET LOCAL idle_in_transaction_session_timeout = {int(lease * 1000)}; "
         self._pools: dict[int, ConnectionPool[Connection]] = {}
         """By process id: a forked child must neither use nor close its parent's sockets."""
+        self._prepared = PreparedCommits()
         self._closed = False
         try:
             with self._server.connect() as connection:
@@ -86,7 +96,7 @@ class PostgresDatabase:
 
     def select(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         try:
-            connection, rows = self._first("", sql, parameters)
+            connection, rows = self._first(lambda it: execute(it, sql, parameters))
         except _DRIVER_ERRORS as error:
             raise self._server.translate(error) from None
         self._pool().putconn(connection)
@@ -99,27 +109,34 @@ class PostgresDatabase:
         synced = _SYNC if sync or self._full else ""
         return self._transaction(f"BEGIN ISOLATION LEVEL READ COMMITTED; {synced}")
 
-    def apply(self, lease: Lease, number: int, statements: list[Statement], sync: bool) -> None:
+    def apply(
+        self, lease: Lease, number: int, statements: list[Statement], flush: Flush, ordered: bool
+    ) -> None:
         """One message, which the server runs as one transaction: a single round trip.
 
         The fence admits each number once, so sending it again after a lost reply is safe.
         """
-        fence = f"SELECT noetic_fence({lease.key}, {lease.token}, {number}); "
-        sql = "; ".join([text for text, _ in statements])
-        sql = f"{_SYNC if sync or self._full else ''}{fence}{sql}"
-        parameters = [value for _, values in statements for value in values]
+        setting = _FLUSHES["always" if self._full else flush]
+        fence = (lease.key, lease.token, number)
+
+        def send(connection: Connection) -> None:
+            if ordered or not self._prepared.run(connection, setting, fence, statements):
+                batch = [(f"SELECT noetic_fence(?, ?, ?), {setting}", fence), *statements]
+                sql = "; ".join([text for text, _ in batch])
+                execute(connection, sql, [value for _, values in batch for value in values])
+
         cuts: list[psycopg.Error] = []
         try:
-            connection, _ = self._first("", sql, parameters, cuts)
+            connection, _ = self._first(send, cuts)
         except _DRIVER_ERRORS as error:
             fenced = getattr(error, "sqlstate", None) == _FENCED
+            commits = self._commits_under(lease) if fenced else None
+            if commits is not None and commits < number - 1:
+                raise Rewound(commits) from None
             if not cuts:
                 raise lease_lost(lease) if fenced else self._server.translate(error) from None
-            if fenced:
-                with suppress(StoreError):
-                    state = "SELECT token, commits FROM noetic_runs WHERE id = ?"
-                    if self.select(state, (lease.key,)) == [(lease.token, number)]:
-                        return
+            if commits == number:
+                return
             why = "the connection was lost, and it is not known whether a commit took effect"
             raise lease_lost(lease, why) from None
         self._pool().putconn(connection)
@@ -149,6 +166,14 @@ class PostgresDatabase:
         if (pool := self._pools.get(Process.id)) is not None:
             pool.close(timeout=1)
 
+    def _commits_under(self, lease: Lease) -> int | None:
+        """How many of its commits the server has, if it is known still to hold the run."""
+        sql = "SELECT commits FROM noetic_runs WHERE id = ? AND token = ?"
+        with suppress(StoreError):
+            for (commits,) in self.select(sql, (lease.key, lease.token)):
+                return int(commits)
+        return None
+
     def _pool(self) -> ConnectionPool[Connection]:
         pool = self._pools.get(Process.id)
         if pool is None:
@@ -166,13 +191,9 @@ class PostgresDatabase:
         return pool
 
     def _first(
-        self,
-        begin: str,
-        sql: str,
-        parameters: Sequence[Any],
-        cuts: list[psycopg.Error] | None = None,
-    ) -> tuple[Connection, list[Any]]:
-        """Run a statement that is safe to repeat, outlasting a restart, and keep its connection."""
+        self, send: Callable[[Connection], T], cuts: list[psycopg.Error] | None = None
+    ) -> tuple[Connection, T]:
+        """Send what is safe to repeat, outlasting a restart, and keep its connection."""
         deadline = time.monotonic() + RECONNECT_SECONDS
         while True:
             if self._closed:
@@ -189,7 +210,7 @@ class PostgresDatabase:
                 self._server.connect().close()
                 raise
             try:
-                return connection, execute(connection, begin + sql, parameters)
+                return connection, send(connection)
             except BaseException as error:
                 cut = connection.broken
                 self._give_back(connection)
@@ -208,7 +229,8 @@ class PostgresDatabase:
             nonlocal connection
             if connection is not None:
                 return execute(connection, sql, parameters)
-            connection, rows = self._first(begin + self._patience, sql, parameters)
+            opening = begin + self._patience + sql
+            connection, rows = self._first(lambda it: execute(it, opening, parameters))
             return rows
 
         try:

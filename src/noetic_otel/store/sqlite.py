@@ -15,6 +15,7 @@ from typing import Any, Final
 from noetic_otel.errors import StoreError
 from noetic_otel.store import schema
 from noetic_otel.store.database import (
+    Flush,
     Lease,
     Presence,
     Query,
@@ -77,9 +78,12 @@ class SqliteDatabase:
     def write(self, *, sync: bool = False) -> AbstractContextManager[Query]:
         return self._transaction("BEGIN IMMEDIATE", sync)
 
-    def apply(self, lease: Lease, number: int, statements: list[Statement], sync: bool) -> None:
+    def apply(
+        self, lease: Lease, number: int, statements: list[Statement], flush: Flush, ordered: bool
+    ) -> None:
         # This is `write` by hand: its generators and closure would add a tenth to a commit.
         self._refuse_reentry()
+        sync = flush == "always"
         with self._lock:
             try:
                 execute = (self._connection or self._connect()).cursor().execute

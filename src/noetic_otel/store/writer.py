@@ -8,7 +8,16 @@ from threading import RLock
 
 from noetic_otel.conventions import attrs
 from noetic_otel.store import blobs, span_rows
-from noetic_otel.store.database import Database, Lease, Process, Statement, lease_lost, reentered
+from noetic_otel.store.database import (
+    Database,
+    Flush,
+    Lease,
+    Process,
+    Rewound,
+    Statement,
+    lease_lost,
+    reentered,
+)
 from noetic_otel.store.records import Commit, LogLine, OpenAttempt, Request, Run
 from noetic_otel.store.rows import (
     name_bytes,
@@ -20,6 +29,8 @@ from noetic_otel.store.rows import (
 )
 from noetic_otel.store.schema import key_range
 
+_MAX_UNFLUSHED = 32
+
 _REPLACE = "ON CONFLICT (id) DO UPDATE SET crc = excluded.crc, data = excluded.data"
 _PUT_START = (
     f"INSERT INTO noetic_starts VALUES (?, ?, ?, ?, ?) {_REPLACE}, guarded = excluded.guarded"
@@ -27,6 +38,7 @@ _PUT_START = (
 _PUT_ENTRY = f"INSERT INTO noetic_entries VALUES (?, ?, ?, ?) {_REPLACE}, path = excluded.path"
 _PUT_PROGRESS = f"INSERT INTO noetic_progress VALUES (?, ?, ?) {_REPLACE}"
 _PUT_RESOURCE = f"INSERT INTO noetic_resources VALUES (?, ?, ?) {_REPLACE}"
+_ADD_SPAN = "INSERT INTO noetic_spans VALUES (?, ?, ?)"
 _PUT_RUN = (
     "UPDATE noetic_runs SET name = ?, status = ?, updated_at = ?, sampled = ?, crc = ?, data = ?"
     " WHERE id = ?"
@@ -58,6 +70,8 @@ class SqlWriter:
         self._heeded = (nudges, time.time(), lease.key)
         self._span_count: int | None = span_count
         self._commits = 0
+        self._unflushed: list[list[Statement]] = []
+        """The commits since the last one that waited for the disk."""
         # Knowing each path's key spares the table an index, and each commit a page.
         self._start_keys: dict[str, int] | None = None
         self._next_start = self._base
@@ -93,56 +107,101 @@ class SqlWriter:
         with self._lock:
             if self._released:
                 raise lease_lost(self.lease, "it was released")
-            base = self._base
-            statements: list[Statement] = []
-            add = statements.append
-            keys = self._start_keys
-            if keys is None:
-                keys = self._load_start_keys() if commit.starts or commit.forgotten else {}
-            for start in commit.starts:
-                # If the commit fails the key stays reserved, which does no harm.
-                key = keys.get(start.path)
-                if key is None:
-                    key = keys[start.path] = self._next_start
-                    self._next_start += 1
-                add((_PUT_START, (key, name_column(start.path), int(start.guarded), *pack(start))))
-            for path in commit.forgotten:
-                if path in keys:
-                    add(("DELETE FROM noetic_starts WHERE id = ?", (keys[path],)))
-            for entry in commit.entries:
-                add((_PUT_ENTRY, (base + entry.seq, name_column(entry.path), *pack(entry))))
-            for seq in commit.dropped:
-                add(("DELETE FROM noetic_entries WHERE id = ?", (base + seq,)))
-            for number, span in commit.opened:
-                add((_PUT_PROGRESS, (base + 1 + number, *pack_text(span))))
-            for number in commit.closed:
-                add(("DELETE FROM noetic_progress WHERE id = ?", (base + 1 + number,)))
-            if commit.tally is not None:
-                add((_PUT_PROGRESS, (base, *pack(commit.tally))))
             if self._span_count is None:
                 with self._database.read() as query:
                     self._span_count = span_rows.count(query, self.lease.key)
-            key = base + self._span_count
-            if commit.resource is not None:
-                add((_PUT_RESOURCE, (key, *pack_text(commit.resource))))
-            for span in commit.spans:
-                add(("INSERT INTO noetic_spans VALUES (?, ?, ?)", (key, *pack_text(span))))
-                key += 1
-            if commit.run is not None or commit.requests or commit.lines or commit.values:
+            span_count = self._span_count
+            changes = self._changes(commit, span_count)
+            statements = [*changes.values(), *map(append_line, commit.lines)]
+            ordered = commit.run is not None or bool(commit.requests)
+            if ordered:
                 statements += self._rare_statements(commit)
+            flush: Flush = "always" if commit.sync else "usual"
+            if not (commit.sync or ordered) and self._only_begins(commit):
+                flush = "later"
             # Unknown until `apply` returns: a KeyboardInterrupt may come just after its COMMIT.
             self._span_count = None
-            self._database.apply(self.lease, self._commits + 1, statements, commit.sync)
-            self._commits += 1
-            self._span_count = key - base
+            self._apply(statements, flush, ordered)
+            self._span_count = span_count + len(commit.spans)
             for path in commit.forgotten:
-                keys.pop(path, None)
+                self._keys_of_starts().pop(path, None)
 
     def release(self) -> None:
         with self._lock:
             released, self._released = self._released, True
         if not released:
             self._on_release(self.lease)
+
+    def _changes(self, commit: Commit, span_count: int) -> dict[tuple[str, int | str], Statement]:
+        """By table and key, the last thing that the commit does to each row."""
+        base = self._base
+        changes: dict[tuple[str, int | str], Statement] = {}
+        keys = self._keys_of_starts() if commit.starts or commit.forgotten else {}
+        for start in commit.starts:
+            # If the commit fails the key stays reserved, which does no harm.
+            key = keys.get(start.path)
+            if key is None:
+                key = keys[start.path] = self._next_start
+                self._next_start += 1
+            row = (key, name_column(start.path), int(start.guarded), *pack(start))
+            changes["starts", key] = _PUT_START, row
+        for path in commit.forgotten:
+            if (key := keys.get(path)) is not None:
+                changes["starts", key] = "DELETE FROM noetic_starts WHERE id = ?", (key,)
+        for entry in commit.entries:
+            key = base + entry.seq
+            changes["entries", key] = _PUT_ENTRY, (key, name_column(entry.path), *pack(entry))
+        for seq in commit.dropped:
+            key = base + seq
+            changes["entries", key] = "DELETE FROM noetic_entries WHERE id = ?", (key,)
+        for number, span in commit.opened:
+            key = base + 1 + number
+            changes["progress", key] = _PUT_PROGRESS, (key, *pack_text(span))
+        for number in commit.closed:
+            key = base + 1 + number
+            changes["progress", key] = "DELETE FROM noetic_progress WHERE id = ?", (key,)
+        if commit.tally is not None:
+            changes["progress", base] = _PUT_PROGRESS, (base, *pack(commit.tally))
+        key = base + span_count
+        if commit.resource is not None:
+            changes["resources", key] = _PUT_RESOURCE, (key, *pack_text(commit.resource))
+        for span in commit.spans:
+            changes["spans", key] = _ADD_SPAN, (key, *pack_text(span))
+            key += 1
+        if commit.values:
+            for name, value in sorted(commit.values.items()):
+                changes["values", name] = put_value(name, value)
+        return changes
+
+    def _only_begins(self, commit: Commit) -> bool:
+        """Whether it holds just start rows and open spans, which can be written a second time.
+
+        Nothing in such a commit is ever exported or replayed, so it need not wait for the disk.
+        """
+        return len(self._unflushed) < _MAX_UNFLUSHED and not (
+            commit.spans or commit.closed or commit.entries or commit.dropped or commit.forgotten
+            or commit.lines or commit.values or commit.tally or commit.resource is not None
+        )  # fmt: skip
+
+    def _apply(self, statements: list[Statement], flush: Flush, ordered: bool) -> None:
+        """Commit, after writing again whatever a crash of the database has taken back."""
+        apply, unflushed = self._database.apply, self._unflushed
+        missing = 0
+        while True:
+            try:
+                for back in range(missing, 0, -1):
+                    apply(self.lease, self._commits + 1 - back, unflushed[-back], "later", False)
+                apply(self.lease, self._commits + 1, statements, flush, ordered)
+                break
+            except Rewound as rewound:
+                missing = self._commits - rewound.commits
+                if missing > len(unflushed):
+                    raise lease_lost(self.lease, "the database has lost some of it") from None
+        self._commits += 1
+        if flush == "later":
+            unflushed.append(statements)
+        else:
+            unflushed.clear()
 
     def _rare_statements(self, commit: Commit) -> list[Statement]:
         statements: list[Statement] = []
@@ -153,11 +212,11 @@ class SqlWriter:
                 heed = "UPDATE noetic_runs SET heeded = ?, heeded_at = ? WHERE id = ?"
                 statements.append((heed, self._heeded))
         statements += map(_put_request, commit.requests)
-        statements += map(append_line, commit.lines)
-        statements += (put_value(name, value) for name, value in sorted(commit.values.items()))
         return statements
 
-    def _load_start_keys(self) -> dict[str, int]:
+    def _keys_of_starts(self) -> dict[str, int]:
+        if self._start_keys is not None:
+            return self._start_keys
         with self._database.read() as query:
             rows = query(
                 "SELECT id, path FROM noetic_starts WHERE id BETWEEN ? AND ? ORDER BY id",
