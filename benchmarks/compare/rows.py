@@ -123,6 +123,11 @@ ROWS = {
         [ours("many_async_runs", 2), dbos("many_async_runs")],
         {"runs": 8}, large_rounds=0, postgres=True,
     ),
+    "postgres-workers": Row(
+        "A step on PostgreSQL, 4 workers with a queue", "step", 4000,
+        [ours("queued_runs", 2), dbos("queued_runs")],
+        {"runs": 200}, large_rounds=0, postgres=True,
+    ),
 }  # fmt: skip
 
 HOLD_UP = "hold-up"

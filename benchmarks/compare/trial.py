@@ -37,6 +37,10 @@ class Trial:
         self._executed.append(None)
         return number + 1
 
+    @property
+    def executions(self):
+        return len(self._executed)
+
     def die_if_doomed(self, number):
         if self.doomed and number == self.size:
             os.kill(os.getpid(), signal.SIGKILL)
@@ -50,7 +54,7 @@ class Trial:
         self.figures["wall"] = time.perf_counter() - wall
         self.figures["cpu"] = time.process_time() - cpu
         self.figures["peak_mib"] = peak_mib()
-        check(len(self._executed), self.size if executions is None else executions)
+        check(self.executions, self.size if executions is None else executions)
 
     def in_threads(self, run):
         """Call ``run(steps)`` once for each of the runs, all at once, and check the results."""

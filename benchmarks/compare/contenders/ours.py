@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import threading
 from collections import Counter
 from contextlib import closing
 
@@ -166,9 +167,34 @@ def many_async_runs(trial):
     _check_all_spans(trial)
 
 
-def _check_all_spans(trial):
+def queued_runs(trial):
+    from benchmarks.compare.workers import AT_ONCE, POLL_SECONDS, WORKERS, among_workers
+
+    def start_worker(_, returning):
+        from noetic_otel import Worker, step
+
+        work = step(id="work")(trial.work)
+
+        @step
+        def main(steps: int) -> int:
+            number = 0
+            for _ in range(steps):
+                number = work(number)
+            returning()
+            return number
+
+        runtime = open_runtime(trial)
+        worker = Worker(runtime, [main], concurrency=AT_ONCE, poll=POLL_SECONDS)
+        threading.Thread(target=asyncio.run, args=(worker.run(),), daemon=True).start()
+        return lambda steps: runtime.submit(main, steps).result_sync
+
+    among_workers(trial, start_worker)
+    _check_all_spans(trial, warm_ups=WORKERS * AT_ONCE)
+
+
+def _check_all_spans(trial, warm_ups=None):
     from noetic_otel.store import open_store
 
     with closing(open_store(trial.url or trial.database)) as store:
         run_ids = [run.run_id for run in store.list_runs()]
-    _check_spans(trial, "step work", trial.size + WARM_UP * trial.runs, run_ids)
+    _check_spans(trial, "step work", trial.size + WARM_UP * (warm_ups or trial.runs), run_ids)

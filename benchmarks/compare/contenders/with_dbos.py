@@ -5,7 +5,7 @@ import asyncio
 from benchmarks.compare.trial import WARM_UP, check
 
 
-def _configure(trial):
+def _configure(trial, **more):
     import sqlalchemy
     from dbos import DBOS
 
@@ -17,7 +17,7 @@ def _configure(trial):
 
     url = trial.url or f"sqlite:///{trial.database}"
     settings = {"system_database_url": url, "log_level": "ERROR", "enable_otlp": False}
-    DBOS(config={"name": "bench", "application_version": "1", **settings})
+    DBOS(config={"name": "bench", "application_version": "1", **settings, **more})
     return DBOS
 
 
@@ -127,3 +127,25 @@ def many_async_runs(trial):
 
     DBOS.launch()
     asyncio.run(run_all())
+
+
+def queued_runs(trial):
+    from benchmarks.compare.workers import AT_ONCE, POLL_SECONDS, among_workers
+
+    def start_worker(number, returning):
+        DBOS = _configure(trial, executor_id=f"worker-{number}")
+        steps_in_turn = _chain(DBOS, trial)
+
+        @DBOS.workflow()
+        def main(steps):
+            number = steps_in_turn(steps)
+            returning()
+            return number
+
+        DBOS.launch()
+        queue = DBOS.register_queue(
+            "runs", worker_concurrency=AT_ONCE, polling_interval_sec=POLL_SECONDS
+        )
+        return lambda steps: queue.enqueue(main, steps).get_result
+
+    among_workers(trial, start_worker)

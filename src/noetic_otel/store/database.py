@@ -41,6 +41,25 @@ class Lease(NamedTuple):
     """A forked child inherits the object, and not the right."""
 
 
+class Batch(NamedTuple):
+    """One commit, as SQL."""
+
+    changes: list[Statement]
+    """They can run in any order: no two touch one row, and none touches the run's own."""
+    flush: Flush
+    run_columns: Statement | None = None
+    """What to set in the run's own row, as in ``status = ?``."""
+    in_order: Sequence[Statement] = ()
+    """Any other statements."""
+
+    def statements(self, run_key: int) -> list[Statement]:
+        if self.run_columns is None:
+            return [*self.changes, *self.in_order]
+        columns, values = self.run_columns
+        update = f"UPDATE noetic_runs SET {columns} WHERE id = ?", (*values, run_key)
+        return [*self.changes, update, *self.in_order]
+
+
 class Rewound(Exception):
     """The database has crashed and lost a lease's latest commits. The one offered was not run."""
 
@@ -71,18 +90,18 @@ class Database(Protocol):
     def select(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         """One statement that is safe to repeat, outside any transaction."""
 
+    def change(self, sql: str, parameters: Sequence[Any] = ()) -> None:
+        """One write that is safe to repeat, in a transaction of its own."""
+
     def read(self) -> AbstractContextManager[Query]:
         """A transaction that sees one instant."""
 
     def write(self, *, sync: bool = False) -> AbstractContextManager[Query]: ...
 
-    def apply(
-        self, lease: Lease, number: int, statements: list[Statement], flush: Flush, ordered: bool
-    ) -> None:
+    def apply(self, lease: Lease, number: int, batch: Batch) -> None:
         """Run the lease's ``number``-th commit, from 1, as ``Writer.commit`` promises.
 
-        Unless ``ordered``, no two statements touch one row, none touches the run's own, and they
-        take only integers and bytes. This raises ``Rewound`` if earlier commits are missing.
+        Raise ``Rewound`` if earlier ones are missing.
         """
 
     def lock_name(self, query: Query, name: str) -> None:

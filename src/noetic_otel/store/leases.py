@@ -7,20 +7,44 @@ import socket
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 from noetic_otel.errors import StoreError
 from noetic_otel.store import span_rows
-from noetic_otel.store.database import Database, Lease, Query
+from noetic_otel.store.database import Database, Lease, Query, Statement
 from noetic_otel.store.records import Run
 from noetic_otel.store.rows import damaged, log, read_run
-from noetic_otel.store.schema import UNFINISHED, require_current
-from noetic_otel.store.writer import SqlWriter
+from noetic_otel.store.schema import CURRENT_KEY, UNFINISHED, require_current
+from noetic_otel.store.writer import SqlWriter, is_new
 
 _CLAIM_TRIES, _CLAIM_PAUSE_SECONDS = 50, 0.02
+_BUSY_SECONDS = 0.25
+"""While its claims succeed, a worker asks no more often than this whether another has died."""
 _RUNNABLE = """(status <> 'paused' OR nudges > heeded OR EXISTS (
     SELECT 1 FROM noetic_requests AS request
     WHERE request.run_id = noetic_runs.run_id AND decision IS NULL
     AND expires_at > noetic_runs.heeded_at AND expires_at <= ?))"""
+
+
+class _Row(NamedTuple):
+    """What ``_ROW`` reads of a run."""
+
+    key: int
+    run_id: str
+    holder: str | None
+    holder_name: str | None
+    token: int
+    nudges: int
+    span_count: int
+    crc: int
+    data: bytes
+    current_key: bytes | None
+
+
+_ROW = (
+    "SELECT id, run_id, holder, holder_name, token, nudges, span_count, crc, data,"
+    f" {CURRENT_KEY} FROM noetic_runs"
+)
 
 
 class _Contended(Exception):
@@ -33,6 +57,8 @@ class Leases:
         self._claimed: dict[str, SqlWriter] = {}
         self._unreleased: set[Lease] = set()
         """Given up while the database could not be told."""
+        self._dead: list[str] = []
+        self._busy_until = 0.0
 
     def acquire(self, run_id: str) -> SqlWriter:
         if (claimed := self._claimed.pop(run_id, None)) is not None:
@@ -40,33 +66,33 @@ class Leases:
         me = self._database.presence.me()
         self.finish_releases()
         with self._taking() as (query, taken):
-            key = self.lock_idle(query, run_id)
-            if key is None:
+            row = self._lock_idle(query, run_id)
+            if row is None:
                 raise StoreError(
                     "RUN_NOT_FOUND",
                     f"The store {self._database.location} has no run {run_id!r}.",
                     "See `noetic-otel runs`.",
                 )
-            taken.append(self._take(query, key, me))
+            taken.append(self._take(query, row, me))
         return taken[0]
 
     def lock_idle(self, query: Query, run_id: str) -> int | None:
         """Lock the run's row and give its key, or raise if a live writer has it."""
-        rows = query(
-            "SELECT id, holder, holder_name FROM noetic_runs WHERE run_id = ?"
-            + self._database.lock_rows,
-            (run_id,),
-        )
+        row = self._lock_idle(query, run_id)
+        return None if row is None else row.key
+
+    def _lock_idle(self, query: Query, run_id: str) -> _Row | None:
+        rows = query(f"{_ROW} WHERE run_id = ?{self._database.lock_rows}", (run_id,))
         if not rows:
             return None
-        key, holder, holder_name = rows[0]
-        if holder is not None and self._database.presence.lives(holder, query):
+        row = _Row(*rows[0])
+        if row.holder is not None and self._database.presence.lives(row.holder, query):
             raise StoreError(
                 "RUN_IN_USE",
-                f"Run {run_id!r} is in use by {holder_name}.",
+                f"Run {run_id!r} is in use by {row.holder_name}.",
                 "Wait for it to end, or stop it with `noetic-otel cancel`.",
             )
-        return int(key)
+        return row
 
     def abandoned(self) -> list[str]:
         self.finish_releases()
@@ -95,7 +121,36 @@ class Leases:
     def _claim(self, names: Sequence[str], skip: Sequence[str]) -> Run | None:
         me = self._database.presence.me()
         self.finish_releases()
+        busy = time.monotonic() < self._busy_until
         # An idle worker only reads, so its polling never queues for the write lock.
+        if not busy and not self._survey(names, skip):
+            return None
+        where, parameters = self._claimable(names, skip)
+        with self._taking() as (query, taken):
+            rows = query(f"{_ROW} {where}{self._database.lock_free_rows}", parameters)
+            if rows and not self.live(query, [(row := _Row(*rows[0])).holder]):
+                try:
+                    taken.append(self._take(query, row, me))
+                except StoreError as error:
+                    if error.code != "STORE_CORRUPT":
+                        raise
+                    log.warning(
+                        "A run's row is damaged, so no worker will take it (row %d).", row.key
+                    )
+                    query("UPDATE noetic_runs SET status = 'parked' WHERE id = ?", (row.key,))
+                    return None
+        if not taken:
+            self._busy_until = 0.0
+            if busy:
+                return self._claim(names, skip)
+            raise _Contended
+        if not busy:
+            self._busy_until = time.monotonic() + _BUSY_SECONDS
+        self._claimed[taken[0].run.run_id] = taken[0]
+        return taken[0].run
+
+    def _survey(self, names: Sequence[str], skip: Sequence[str]) -> bool:
+        """Find out which holders are dead, and say whether any run could be claimed."""
         with self._database.read() as query:
             holders = [
                 holder
@@ -104,30 +159,23 @@ class Leases:
                     " AND holder IS NOT NULL"
                 )
             ]
-            dead = sorted(set(holders) - self.live(query, holders))
-            sql = (
-                f"SELECT id, holder FROM noetic_runs WHERE {UNFINISHED} AND {_RUNNABLE}"
-                f" AND {_among('name', names)} AND NOT {_among('run_id', skip)}"
-                f" AND (holder IS NULL OR {_among('holder', dead)}) ORDER BY id LIMIT 1"
-            )
-            parameters = (time.time(), *names, *skip, *dead)
-            if not query(sql, parameters):
-                return None
-        with self._taking() as (query, taken):
-            rows = query(sql + self._database.lock_free_rows, parameters)
-            if not rows or self.live(query, [rows[0][1]]):
-                raise _Contended
-            key = rows[0][0]
-            try:
-                taken.append(writer := self._take(query, key, me))
-            except StoreError as error:
-                if error.code != "STORE_CORRUPT":
-                    raise
-                log.warning("A run's row is damaged, so no worker will take it (row %d).", key)
-                query("UPDATE noetic_runs SET status = 'parked' WHERE id = ?", (key,))
-                return None
-        self._claimed[writer.run.run_id] = writer
-        return writer.run
+            self._dead = sorted(set(holders) - self.live(query, holders))
+            where, parameters = self._claimable(names, skip)
+            return bool(query(f"SELECT id FROM noetic_runs {where}", parameters))
+
+    def _claimable(self, names: Sequence[str], skip: Sequence[str]) -> Statement:
+        dead = self._dead
+        where = (
+            f"WHERE {UNFINISHED} AND {_RUNNABLE}"
+            f" AND {_among('name', names)} AND NOT {_among('run_id', skip)}"
+            f" AND (holder IS NULL OR {_among('holder', dead)}) ORDER BY id LIMIT 1"
+        )
+        return where, (time.time(), *names, *skip, *dead)
+
+    def claimed(self, run_id: str) -> Run | None:
+        """The run, if it is reserved here. Nobody else can have changed it since."""
+        writer = self._claimed.get(run_id)
+        return None if writer is None else writer.run
 
     def unclaim(self, run_id: str) -> None:
         if (claimed := self._claimed.pop(run_id, None)) is not None:
@@ -148,24 +196,22 @@ class Leases:
             self._unreleased.update(writer.lease for writer in taken)
             raise
 
-    def _take(self, query: Query, key: int, me: str) -> SqlWriter:
-        require_current(query, self._database.location, self._database.digest_key)
-        columns = "run_id, token + 1, nudges, span_count, crc, data"
-        ((run_id, token, nudges, had, crc, data),) = query(
-            f"SELECT {columns} FROM noetic_runs WHERE id = ?", (key,)
-        )
-        run, count = read_run(crc, data), span_rows.count(query, key)
+    def _take(self, query: Query, row: _Row, me: str) -> SqlWriter:
+        if row.current_key != self._database.digest_key:
+            require_current(query, self._database.location, self._database.digest_key)
+        run, token = read_run(row.crc, row.data), row.token + 1
+        count = 0 if run is not None and is_new(run, token) else span_rows.count(query, row.key)
         # A run that has come apart from its rows would start afresh, side effects and all.
-        if run is None or run.run_id != run_id or (had and not count):
-            raise damaged(f"run {run_id!r}")
+        if run is None or run.run_id != row.run_id or (row.span_count and not count):
+            raise damaged(f"run {row.run_id!r}")
         query(
             "UPDATE noetic_runs SET holder = ?, holder_name = ?, token = ?, commits = 0"
             " WHERE id = ?",
-            (me, f"process {os.getpid()} on {socket.gethostname()}", token, key),
+            (me, f"process {os.getpid()} on {socket.gethostname()}", token, row.key),
         )
-        lease = Lease(run_id, key, token, me, os.getpid())
+        lease = Lease(row.run_id, row.key, token, me, os.getpid())
         self._unreleased.discard(lease)
-        return SqlWriter(self._database, lease, run, count, nudges, self._release)
+        return SqlWriter(self._database, lease, run, count, row.nudges, self._release)
 
     def _release(self, lease: Lease) -> None:
         if lease.pid != os.getpid():
@@ -173,12 +219,12 @@ class Leases:
             return
         self._unreleased.add(lease)
         with suppress(StoreError):
-            with self._database.write() as query:
-                query(
-                    "UPDATE noetic_runs SET holder = NULL, holder_name = NULL, span_count = ?"
-                    " WHERE id = ? AND token = ? AND holder = ?",
-                    (span_rows.count(query, lease.key), lease.key, lease.token, lease.holder),
-                )
+            count, bounds = span_rows.counting(lease.key)
+            self._database.change(
+                f"UPDATE noetic_runs SET holder = NULL, holder_name = NULL, span_count = ({count})"
+                " WHERE id = ? AND token = ? AND holder = ?",
+                (*bounds, lease.key, lease.token, lease.holder),
+            )
             self._unreleased.discard(lease)
 
 

@@ -9,8 +9,10 @@ from __future__ import annotations
 import functools
 import hashlib
 import itertools
+import operator
 import re
-from collections.abc import Generator
+import struct
+from collections.abc import Callable, Generator
 from typing import Any, Final, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -19,7 +21,7 @@ from psycopg.pq import ExecStatus
 from psycopg.pq.abc import PGconn, PGresult
 from psycopg.waiting import Wait
 
-from noetic_otel.store.database import Statement
+from noetic_otel.store.database import Batch
 from noetic_otel.store.postgres_driver import Connection, execute
 
 MAX_STATEMENTS: Final = 16
@@ -29,17 +31,24 @@ MAX_SHAPES: Final = 32
 REPLAN_EVERY: Final = 500
 """A plan made while a table was small reads all of it, however the table then grows."""
 
+_HELD: Final = "id = $1 AND token = $2 AND commits = $3 - 1"
 # The function is called only to raise its error: a call costs more than the update does.
-_FENCE: Final = (
-    "UPDATE noetic_runs SET commits = $3 WHERE id = $1 AND token = $2 AND commits = $3 - 1"
-)
 _REFUSAL: Final = "(SELECT noetic_fence($1, $2, $3) WHERE NOT EXISTS (SELECT FROM fence))"
-_BIGINT, _BYTEA = 20, 17
+_TYPES: Final[dict[type, tuple[int, Callable[[Any], bytes]]]] = {
+    int: (20, struct.Struct(">q").pack),
+    float: (701, struct.Struct(">d").pack),
+    str: (25, str.encode),
+    bytes: (17, bytes),
+    bytearray: (17, bytes),
+}
+"""The server's number for each type, and its binary form."""
 
 
 class _Shape(NamedTuple):
     name: bytes
     text: bytes
+    types: tuple[int, ...]
+    encoders: tuple[Callable[[Any], bytes], ...]
 
 
 class _Session:
@@ -55,36 +64,31 @@ class PreparedCommits:
         """False once a pooler has given us a session other than the one that we prepared in."""
 
     def run(
-        self,
-        connection: Connection,
-        setting: str,
-        fence: tuple[int, int, int],
-        statements: list[Statement],
+        self, connection: Connection, setting: str, fence: tuple[int, int, int], batch: Batch
     ) -> bool:
-        """Commit, after evaluating ``setting``; or do nothing, and say so.
-
-        No two statements may touch one row, and each parameter must be an integer or bytes.
-        """
-        if not self._kept or len(statements) > MAX_STATEMENTS:
+        """Commit, after evaluating the expression ``setting``; or do nothing, and say so."""
+        if not self._kept or batch.in_order or len(batch.changes) > MAX_STATEMENTS:
             return False
-        shape = _shape(setting, *[text for text, _ in statements])
+        columns, values = batch.run_columns or ("", ())
+        values = [*fence, *values, *[value for _, values in batch.changes for value in values]]
+        texts = tuple([text for text, _ in batch.changes])
+        if (shape := _shape(setting, columns, texts, tuple(map(type, values)))) is None:
+            return False
         session = self._sessions.get(connection) or self._sessions.setdefault(
             connection, _Session()
         )
-        values = [*fence, *[value for _, values in statements for value in values]]
         wire = connection.pgconn
         try:
             if shape.name not in session.prepared:
                 if len(session.prepared) >= MAX_SHAPES:
                     return False
-                types = [_BIGINT if isinstance(value, int) else _BYTEA for value in values]
-                wire.send_prepare(shape.name, shape.text, types)
+                wire.send_prepare(shape.name, shape.text, shape.types)
                 _finish(connection)
                 session.prepared.add(shape.name)
             session.uses += 1
             if session.uses % REPLAN_EVERY == 0:
                 execute(connection, "DISCARD PLANS")
-            binary = [v.to_bytes(8, signed=True) if isinstance(v, int) else v for v in values]
+            binary = list(map(operator.call, shape.encoders, values))
             wire.send_query_prepared(shape.name, binary, [1] * len(binary))
             _finish(connection)
         except (DuplicatePreparedStatement, InvalidSqlStatementName):
@@ -94,13 +98,22 @@ class PreparedCommits:
 
 
 @functools.lru_cache(maxsize=256)
-def _shape(setting: str, *statements: str) -> _Shape:
+def _shape(
+    setting: str, columns: str, changes: tuple[str, ...], types: tuple[type, ...]
+) -> _Shape | None:
+    """``None`` for a type that only the driver knows, such as a subclass of ``str``."""
+    if not _TYPES.keys() >= set(types):
+        return None
+    assignments = f"commits = $3, {columns}" if columns else "commits = $3"
+    parts = [f"fence AS (UPDATE noetic_runs SET {assignments} WHERE {_HELD} RETURNING 1)"]
+    parts += [f"change_{number} AS ({text})" for number, text in enumerate(changes)]
     numbers = itertools.count(4)
-    parts = "".join(f", change_{n} AS ({text})" for n, text in enumerate(statements))
-    parts = re.sub(r"\?", lambda _: f"${next(numbers)}", parts)
-    text = f"WITH fence AS ({_FENCE} RETURNING 1){parts} SELECT {_REFUSAL}, {setting}".encode()
+    text = re.sub(r"\?", lambda _: f"${next(numbers)}", ", ".join(parts))
+    text = f"WITH {text} SELECT {_REFUSAL}, {setting}"
+    oids, encoders = zip(*[_TYPES[each] for each in types], strict=True)
     # Behind a pooler, a name may have been prepared by another process. It must mean the same.
-    return _Shape(b"noetic_" + hashlib.sha256(text).hexdigest()[:32].encode(), text)
+    name = hashlib.sha256(f"{oids}{text}".encode()).hexdigest()[:32]
+    return _Shape(f"noetic_{name}".encode(), text.encode(), oids, encoders)
 
 
 def _finish(connection: Connection) -> None:

@@ -17,6 +17,8 @@ ROW_BITS: Final = 32
 MAY_HAVE_UNSENT: Final = "sampled = 1 AND (holder IS NOT NULL OR shipped < span_count)"
 """``span_count`` is written only when a writer leaves, so a held run may have more."""
 UNFINISHED: Final = "status IN ('queued', 'running', 'interrupted', 'paused')"
+CURRENT_KEY: Final = "(SELECT digest_key FROM noetic_meta WHERE moved_to IS NULL)"
+"""Lets a statement make the check of ``require_current`` on its way."""
 
 _FIRST: Final = (
     """CREATE TABLE noetic_meta (version BIGINT NOT NULL, digest_key {blob} NOT NULL,

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from noetic_otel.conventions.span import Span
-from noetic_otel.store.database import Database, Query
+from noetic_otel.store.database import Database, Query, Statement
 from noetic_otel.store.rows import log, read_resource, read_span
 from noetic_otel.store.schema import key_range
 
@@ -78,7 +78,11 @@ def latest_attempt_start(query: Query, run_key: int) -> int:
 
 
 def count(query: Query, run_key: int) -> int:
-    """How many spans the run has committed. Pruning always leaves the last."""
+    return int(query(*counting(run_key))[0][0])
+
+
+def counting(run_key: int) -> Statement:
+    """Asks how many spans the run has committed. Pruning always leaves the last."""
     base, last = key_range(run_key)
-    (highest,) = query("SELECT MAX(id) FROM noetic_spans WHERE id BETWEEN ? AND ?", (base, last))[0]
-    return 0 if highest is None else int(highest - base + 1)
+    sql = "SELECT COALESCE(MAX(id) - ? + 1, 0) FROM noetic_spans WHERE id BETWEEN ? AND ?"
+    return sql, (base, base, last)

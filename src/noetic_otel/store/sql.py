@@ -24,6 +24,7 @@ from noetic_otel.store.records import (
     Tally,
 )
 from noetic_otel.store.schema import (
+    CURRENT_KEY,
     MAY_HAVE_UNSENT,
     RUN_TABLES,
     UNFINISHED,
@@ -81,17 +82,22 @@ class SqlStore:
         return Counts(queued, running, waiting, wait, int(unsent or 0), refused)
 
     def create_run(self, run: Run) -> Run:
-        with self.database.write() as query:
-            require_current(query, self.location, self.digest_key)
-            if (stored := _get_run(query, run.run_id)) is not None:
-                return stored
-            columns = (run.run_id, run.name, run.status, run.updated_at, int(run.sampled))
-            query(
-                "INSERT INTO noetic_runs (run_id, name, status, updated_at, sampled, crc, data)"
-                " VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (run_id) DO NOTHING",
-                (*columns, *rows.pack_text(run)),
-            )
-            return _get_run(query, run.run_id) or run
+        if (claimed := self.leases.claimed(run.run_id)) is not None:
+            return claimed
+        columns = (run.run_id, run.name, run.status, run.updated_at, int(run.sampled))
+        # Without NOT EXISTS, each resume would use up one of the store's run numbers.
+        self.database.change(
+            "INSERT INTO noetic_runs (run_id, name, status, updated_at, sampled, crc, data)"
+            f" SELECT ?, ?, ?, ?, ?, ?, ? WHERE {CURRENT_KEY} = ?"
+            " AND NOT EXISTS (SELECT 1 FROM noetic_runs WHERE run_id = ?)"
+            " ON CONFLICT (run_id) DO NOTHING",
+            (*columns, *rows.pack_text(run), self.digest_key, run.run_id),
+        )
+        sql = f"SELECT crc, data FROM noetic_runs WHERE run_id = ? AND {CURRENT_KEY} = ?"
+        for crc, data in self._select(sql, run.run_id, self.digest_key):
+            return rows.read_run.require(crc, data, f"run {run.run_id!r}")
+        require_current(self.database.select, self.location, self.digest_key)
+        return run
 
     def get_run(self, run_id: str) -> Run | None:
         return _get_run(self.database.select, run_id)

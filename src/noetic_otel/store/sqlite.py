@@ -15,11 +15,10 @@ from typing import Any, Final
 from noetic_otel.errors import StoreError
 from noetic_otel.store import schema
 from noetic_otel.store.database import (
-    Flush,
+    Batch,
     Lease,
     Presence,
     Query,
-    Statement,
     lease_lost,
     log_conflict,
     reentered,
@@ -72,18 +71,20 @@ class SqliteDatabase:
         with self._connected() as connection:
             return connection.execute(sql, parameters).fetchall()
 
+    def change(self, sql: str, parameters: Sequence[Any] = ()) -> None:
+        with self.write() as query:
+            query(sql, parameters)
+
     def read(self) -> AbstractContextManager[Query]:
         return self._transaction("BEGIN", False)
 
     def write(self, *, sync: bool = False) -> AbstractContextManager[Query]:
         return self._transaction("BEGIN IMMEDIATE", sync)
 
-    def apply(
-        self, lease: Lease, number: int, statements: list[Statement], flush: Flush, ordered: bool
-    ) -> None:
+    def apply(self, lease: Lease, number: int, batch: Batch) -> None:
         # This is `write` by hand: its generators and closure would add a tenth to a commit.
         self._refuse_reentry()
-        sync = flush == "always"
+        sync = batch.flush == "always"
         with self._lock:
             try:
                 execute = (self._connection or self._connect()).cursor().execute
@@ -94,7 +95,7 @@ class SqliteDatabase:
                     token = execute("SELECT token FROM noetic_runs WHERE id = ?", (lease.key,))
                     if token.fetchone() != (lease.token,):
                         raise lease_lost(lease)
-                    for sql, parameters in statements:
+                    for sql, parameters in batch.statements(lease.key):
                         execute(sql, parameters)
                     execute("COMMIT")
                 finally:

@@ -9,8 +9,8 @@ from threading import RLock
 from noetic_otel.conventions import attrs
 from noetic_otel.store import blobs, span_rows
 from noetic_otel.store.database import (
+    Batch,
     Database,
-    Flush,
     Lease,
     Process,
     Rewound,
@@ -39,10 +39,7 @@ _PUT_ENTRY = f"INSERT INTO noetic_entries VALUES (?, ?, ?, ?) {_REPLACE}, path =
 _PUT_PROGRESS = f"INSERT INTO noetic_progress VALUES (?, ?, ?) {_REPLACE}"
 _PUT_RESOURCE = f"INSERT INTO noetic_resources VALUES (?, ?, ?) {_REPLACE}"
 _ADD_SPAN = "INSERT INTO noetic_spans VALUES (?, ?, ?)"
-_PUT_RUN = (
-    "UPDATE noetic_runs SET name = ?, status = ?, updated_at = ?, sampled = ?, crc = ?, data = ?"
-    " WHERE id = ?"
-)
+_RUN_COLUMNS = "name = ?, status = ?, updated_at = ?, sampled = ?, crc = ?, data = ?"
 _PUT_REQUEST = (
     "INSERT INTO noetic_requests (request_id, run_id, created_at, expires_at, decision, crc, data)"
     " VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (request_id) DO UPDATE SET"
@@ -67,18 +64,20 @@ class SqlWriter:
         self._on_release = on_release
         self._base = key_range(lease.key)[0]
         self._attempt = run.attempt
-        self._heeded = (nudges, time.time(), lease.key)
+        self._heeded = (nudges, time.time())
         self._span_count: int | None = span_count
         self._commits = 0
-        self._unflushed: list[list[Statement]] = []
+        self._unflushed: list[Batch] = []
         """The commits since the last one that waited for the disk."""
         # Knowing each path's key spares the table an index, and each commit a page.
-        self._start_keys: dict[str, int] | None = None
+        self._start_keys: dict[str, int] | None = {} if is_new(run, lease.token) else None
         self._next_start = self._base
         self._released = False
         self._lock = RLock()
 
     def open_attempt(self) -> OpenAttempt | None:
+        if not self._commits and is_new(self.run, self.lease.token):
+            return None
         with self._database.read() as query:
             spans = span_rows.open_spans(query, self.lease.key)
             first = span_rows.latest_attempt_start(query, self.lease.key)
@@ -111,17 +110,10 @@ class SqlWriter:
                 with self._database.read() as query:
                     self._span_count = span_rows.count(query, self.lease.key)
             span_count = self._span_count
-            changes = self._changes(commit, span_count)
-            statements = [*changes.values(), *map(append_line, commit.lines)]
-            ordered = commit.run is not None or bool(commit.requests)
-            if ordered:
-                statements += self._rare_statements(commit)
-            flush: Flush = "always" if commit.sync else "usual"
-            if not (commit.sync or ordered) and self._only_begins(commit):
-                flush = "later"
+            batch = self._batch(commit, span_count)
             # Unknown until `apply` returns: a KeyboardInterrupt may come just after its COMMIT.
             self._span_count = None
-            self._apply(statements, flush, ordered)
+            self._apply(batch)
             self._span_count = span_count + len(commit.spans)
             for path in commit.forgotten:
                 self._keys_of_starts().pop(path, None)
@@ -132,8 +124,20 @@ class SqlWriter:
         if not released:
             self._on_release(self.lease)
 
-    def _changes(self, commit: Commit, span_count: int) -> dict[tuple[str, int | str], Statement]:
-        """By table and key, the last thing that the commit does to each row."""
+    def _batch(self, commit: Commit, span_count: int) -> Batch:
+        changes = self._changes(commit, span_count)
+        if commit.run is None and not commit.requests:
+            later = not commit.sync and self._only_begins(commit)
+            return Batch(changes, "later" if later else "always" if commit.sync else "usual")
+        return Batch(
+            changes,
+            "always" if commit.sync else "usual",
+            None if commit.run is None else self._run_columns(commit.run),
+            [_put_request(request) for request in commit.requests],
+        )
+
+    def _changes(self, commit: Commit, span_count: int) -> list[Statement]:
+        """For each row, only the last thing that the commit does to it."""
         base = self._base
         changes: dict[tuple[str, int | str], Statement] = {}
         keys = self._keys_of_starts() if commit.starts or commit.forgotten else {}
@@ -171,7 +175,7 @@ class SqlWriter:
         if commit.values:
             for name, value in sorted(commit.values.items()):
                 changes["values", name] = put_value(name, value)
-        return changes
+        return [*changes.values(), *map(append_line, commit.lines)]
 
     def _only_begins(self, commit: Commit) -> bool:
         """Whether it holds just start rows and open spans, which can be written a second time.
@@ -183,49 +187,48 @@ class SqlWriter:
             or commit.lines or commit.values or commit.tally or commit.resource is not None
         )  # fmt: skip
 
-    def _apply(self, statements: list[Statement], flush: Flush, ordered: bool) -> None:
+    def _apply(self, batch: Batch) -> None:
         """Commit, after writing again whatever a crash of the database has taken back."""
         apply, unflushed = self._database.apply, self._unflushed
         missing = 0
         while True:
             try:
                 for back in range(missing, 0, -1):
-                    apply(self.lease, self._commits + 1 - back, unflushed[-back], "later", False)
-                apply(self.lease, self._commits + 1, statements, flush, ordered)
+                    apply(self.lease, self._commits + 1 - back, unflushed[-back])
+                apply(self.lease, self._commits + 1, batch)
                 break
             except Rewound as rewound:
                 missing = self._commits - rewound.commits
                 if missing > len(unflushed):
                     raise lease_lost(self.lease, "the database has lost some of it") from None
         self._commits += 1
-        if flush == "later":
-            unflushed.append(statements)
+        if batch.flush == "later":
+            unflushed.append(batch)
         else:
             unflushed.clear()
 
-    def _rare_statements(self, commit: Commit) -> list[Statement]:
-        statements: list[Statement] = []
-        if (run := commit.run) is not None:
-            columns = (run.name, run.status, run.updated_at, int(run.sampled), *pack_text(run))
-            statements.append((_PUT_RUN, (*columns, self.lease.key)))
-            if run.attempt > self._attempt:
-                heed = "UPDATE noetic_runs SET heeded = ?, heeded_at = ? WHERE id = ?"
-                statements.append((heed, self._heeded))
-        statements += map(_put_request, commit.requests)
-        return statements
+    def _run_columns(self, run: Run) -> Statement:
+        values = (run.name, run.status, run.updated_at, int(run.sampled), *pack_text(run))
+        if run.attempt > self._attempt:
+            return f"{_RUN_COLUMNS}, heeded = ?, heeded_at = ?", (*values, *self._heeded)
+        return _RUN_COLUMNS, values
 
     def _keys_of_starts(self) -> dict[str, int]:
         if self._start_keys is not None:
             return self._start_keys
-        with self._database.read() as query:
-            rows = query(
-                "SELECT id, path FROM noetic_starts WHERE id BETWEEN ? AND ? ORDER BY id",
-                key_range(self.lease.key),
-            )
+        rows = self._database.select(
+            "SELECT id, path FROM noetic_starts WHERE id BETWEEN ? AND ? ORDER BY id",
+            key_range(self.lease.key),
+        )
         if rows:
             self._next_start = rows[-1][0] + 1
         self._start_keys = {name_text(path): key for key, path in rows}
         return self._start_keys
+
+
+def is_new(run: Run, token: int) -> bool:
+    """Whether no writer has had the run before this token's, so that it has no rows to look up."""
+    return token == 1 and run.attempt == 0
 
 
 def _put_request(request: Request) -> Statement:

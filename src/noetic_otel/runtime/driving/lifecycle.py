@@ -27,7 +27,7 @@ from noetic_otel.runtime.mail.port import CLOSING
 from noetic_otel.runtime.placement import PLACE
 from noetic_otel.runtime.policy import Budget
 from noetic_otel.store.protocol import Writer
-from noetic_otel.store.records import Decision, Run, RunStatus
+from noetic_otel.store.records import Decision, Run, RunStatus, Snapshot, Tally
 from noetic_otel.telemetry.journal import new_trace_id
 
 if TYPE_CHECKING:
@@ -57,9 +57,10 @@ def open_attempt(
 
 def _open(runtime: Runtime, writer: Writer, run: Run, budget: Budget | None) -> Attempt:
     store = runtime._store
-    attempt = Attempt(
-        runtime, writer, run, store.snapshot(run.run_id), runtime._port(run.run_id), budget
-    )
+    # The commit that raises a run's attempt to 1 comes before any of its ledger.
+    first = run.attempt == 1
+    snapshot = Snapshot([], [], Tally(), [], [], []) if first else store.snapshot(run.run_id)
+    attempt = Attempt(runtime, writer, run, snapshot, runtime._port(run.run_id), budget)
     journal, ledger = attempt.journal, attempt.ledger
     trace_id, parent_id, links = _place_in_trace(runtime, run)
     attempt.span = span = journal.open(
