@@ -90,8 +90,11 @@ class Database(Protocol):
     def select(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         """One statement that is safe to repeat, outside any transaction."""
 
-    def change(self, sql: str, parameters: Sequence[Any] = ()) -> None:
-        """One write that is safe to repeat, in a transaction of its own."""
+    def change(self, sql: str, parameters: Sequence[Any] = ()) -> bool:
+        """One write that is safe to repeat, in a transaction of its own.
+
+        True if it changed a row. If it had to be repeated, it may have done so and give False.
+        """
 
     def read(self) -> AbstractContextManager[Query]:
         """A transaction that sees one instant."""

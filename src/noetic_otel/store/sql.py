@@ -85,14 +85,17 @@ class SqlStore:
         if (claimed := self.leases.claimed(run.run_id)) is not None:
             return claimed
         columns = (run.run_id, run.name, run.status, run.updated_at, int(run.sampled))
+        crc, data = rows.pack_text(run)
         # Without NOT EXISTS, each resume would use up one of the store's run numbers.
-        self.database.change(
+        added = self.database.change(
             "INSERT INTO noetic_runs (run_id, name, status, updated_at, sampled, crc, data)"
             f" SELECT ?, ?, ?, ?, ?, ?, ? WHERE {CURRENT_KEY} = ?"
             " AND NOT EXISTS (SELECT 1 FROM noetic_runs WHERE run_id = ?)"
             " ON CONFLICT (run_id) DO NOTHING",
-            (*columns, *rows.pack_text(run), self.digest_key, run.run_id),
+            (*columns, crc, data, self.digest_key, run.run_id),
         )
+        if added:
+            return rows.read_run.require(crc, bytes(data), f"run {run.run_id!r}")
         sql = f"SELECT crc, data FROM noetic_runs WHERE run_id = ? AND {CURRENT_KEY} = ?"
         for crc, data in self._select(sql, run.run_id, self.digest_key):
             return rows.read_run.require(crc, data, f"run {run.run_id!r}")

@@ -71,9 +71,10 @@ class SqliteDatabase:
         with self._connected() as connection:
             return connection.execute(sql, parameters).fetchall()
 
-    def change(self, sql: str, parameters: Sequence[Any] = ()) -> None:
+    def change(self, sql: str, parameters: Sequence[Any] = ()) -> bool:
         with self.write() as query:
             query(sql, parameters)
+            return bool(query("SELECT changes()")[0][0])
 
     def read(self) -> AbstractContextManager[Query]:
         return self._transaction("BEGIN", False)

@@ -1,0 +1,59 @@
+"""A commit as PostgreSQL's SQL: its fence, its wait for the disk, and then its own statements."""
+
+from __future__ import annotations
+
+import functools
+from typing import Final
+
+from noetic_otel.store.database import Batch, Flush, Lease, Statement
+
+FENCED: Final = "NO001"
+"""The error code of a commit whose token or number is not the one that the run's row expects."""
+FENCE_FUNCTION: Final = f"""
+    CREATE OR REPLACE FUNCTION noetic_fence(run BIGINT, held BIGINT, number BIGINT)
+    RETURNS void LANGUAGE plpgsql AS $$ BEGIN
+        UPDATE noetic_runs SET commits = number
+        WHERE id = run AND token = held AND commits = number - 1;
+        IF NOT FOUND THEN RAISE EXCEPTION 'lease lost' USING ERRCODE = '{FENCED}'; END IF;
+    END $$"""
+FLUSHES: Final[dict[Flush, str]] = {
+    # A server that is set to commit lazily is overruled; a stricter setting is left as it is.
+    "always": "CASE current_setting('synchronous_commit')"
+    " WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END",
+    "usual": "NULL",
+    "later": "set_config('synchronous_commit', 'off', true)",
+}
+"""Expressions whose effect ends with their transaction."""
+
+_MAX_FOLDED: Final = 16
+"""A larger commit seldom comes twice in the same shape, so its plan is not worth keeping."""
+
+
+def in_turn(lease: Lease, number: int, batch: Batch, flush: Flush) -> Statement:
+    """Several statements for one message, which the server runs as one transaction."""
+    fence = f"SELECT noetic_fence(?, ?, ?), {FLUSHES[flush]}", (lease.key, lease.token, number)
+    statements = [fence, *batch.statements(lease.key)]
+    sql = "; ".join([text for text, _ in statements])
+    return sql, [value for _, values in statements for value in values]
+
+
+def folded(lease: Lease, number: int, batch: Batch, flush: Flush) -> Statement | None:
+    """The same as a single statement, which can be prepared, if the batch allows that."""
+    if batch.in_order or len(batch.changes) > _MAX_FOLDED:
+        return None
+    columns, run_values = batch.run_columns or ("", ())
+    values = [*run_values, lease.key, lease.token, number - 1]
+    for _, more in batch.changes:
+        values += more
+    values += lease.key, lease.token, number
+    return _fold(flush, columns, *[text for text, _ in batch.changes]), values
+
+
+@functools.lru_cache(maxsize=256)
+def _fold(flush: Flush, columns: str, *changes: str) -> str:
+    assignments = ", ".join(filter(None, ["commits = commits + 1", columns]))
+    fence = f"UPDATE noetic_runs SET {assignments} WHERE id = ? AND token = ? AND commits = ?"
+    parts = "".join(f", change_{number} AS ({text})" for number, text in enumerate(changes))
+    # The function is called only to raise its error, since a call costs more than the update.
+    refusal = "SELECT noetic_fence(?, ?, ?) WHERE NOT EXISTS (SELECT FROM fence)"
+    return f"WITH fence AS ({fence} RETURNING 1){parts} SELECT ({refusal}), {FLUSHES[flush]}"
