@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, Final, TypeVar
 
 import psycopg
-from psycopg_pool import ConnectionPool, PoolTimeout
+from psycopg_pool import PoolTimeout
 
 from noetic_otel.errors import StoreError
 from noetic_otel.store import schema
@@ -27,6 +27,7 @@ from noetic_otel.store.database import (
 from noetic_otel.store.heartbeat import Heartbeat
 from noetic_otel.store.postgres_commits import FENCE_FUNCTION, FENCED, FLUSHES, folded, in_turn
 from noetic_otel.store.postgres_driver import Connection, Server, execute, setting
+from noetic_otel.store.postgres_pool import Pool
 from noetic_otel.store.postgres_prepared import PreparedStatements, rows_of
 from noetic_otel.store.protocol import Durability
 
@@ -67,7 +68,7 @@ class PostgresDatabase:
         self._pool_size = int(setting("NOETIC_POOL_SIZE", 8, least=1))
         # A process that freezes in a transaction must not keep its locks past its lease.
         self._patience = f"SET LOCAL idle_in_transaction_session_timeout = {int(lease * 1000)}; "
-        self._pools: dict[int, ConnectionPool[Connection]] = {}
+        self._pools: dict[int, Pool] = {}
         """By process id: a forked child must neither use nor close its parent's sockets."""
         self._prepared = PreparedStatements()
         self._closed = False
@@ -90,7 +91,7 @@ class PostgresDatabase:
             connection, rows = self._first(send)
         except _DRIVER_ERRORS as error:
             raise self._server.translate(error) from None
-        self._pool().putconn(connection)
+        self._pool().give_back(connection)
         return rows
 
     def change(self, sql: str, parameters: Sequence[Any] = ()) -> bool:
@@ -130,7 +131,7 @@ class PostgresDatabase:
                 return
             why = "the connection was lost, and it is not known whether a commit took effect"
             raise lease_lost(lease, why) from None
-        self._pool().putconn(connection)
+        self._pool().give_back(connection)
 
     def lock_name(self, query: Query, name: str) -> None:
         query(f"SELECT pg_advisory_xact_lock({_LOCK_SPACE}, hashtext(?))", (name,))
@@ -155,7 +156,7 @@ class PostgresDatabase:
         self._closed = True
         self._heartbeat.close()
         if (pool := self._pools.get(Process.id)) is not None:
-            pool.close(timeout=1)
+            pool.close()
 
     def _commits_under(self, lease: Lease) -> int | None:
         """How many of its commits the server has, if it is known still to hold the run."""
@@ -165,21 +166,9 @@ class PostgresDatabase:
                 return int(commits)
         return None
 
-    def _pool(self) -> ConnectionPool[Connection]:
+    def _pool(self) -> Pool:
         pool = self._pools.get(Process.id)
-        if pool is None:
-            pool = ConnectionPool(
-                kwargs=self._server.options,
-                min_size=1,
-                max_size=self._pool_size,
-                open=False,
-                name="noetic-otel",
-                num_workers=1,
-                # Callers ask again and again, so the pool's own back-off need never grow.
-                reconnect_timeout=1,
-            )
-            pool = self._pools.setdefault(Process.id, pool)
-        return pool
+        return pool or self._pools.setdefault(Process.id, Pool(self._server, self._pool_size))
 
     def _first(
         self, send: Callable[[Connection], T], cuts: list[psycopg.Error] | None = None
@@ -190,10 +179,8 @@ class PostgresDatabase:
             if self._closed:
                 raise store_closed(self.location)
             pool = self._pool()
-            if pool.closed:
-                pool.open()
             try:
-                connection = pool.getconn(timeout=min(1.0, RECONNECT_SECONDS))
+                connection = pool.borrow(min(1.0, RECONNECT_SECONDS))
             except PoolTimeout:
                 if time.monotonic() < deadline:
                     continue
@@ -204,7 +191,7 @@ class PostgresDatabase:
                 return connection, send(connection)
             except BaseException as error:
                 cut = connection.broken
-                self._give_back(connection)
+                pool.reset(connection)
                 if cut and cuts is not None and isinstance(error, psycopg.Error):
                     cuts.append(error)
                 conflict = getattr(error, "sqlstate", None) in ("40001", "40P01")
@@ -228,18 +215,14 @@ class PostgresDatabase:
             yield query
             if connection is not None:
                 connection.commit()
-        except _DRIVER_ERRORS as error:
-            raise self._server.translate(error) from None
-        finally:
+        except BaseException as error:
             if connection is not None:
-                self._give_back(connection)
-
-    def _give_back(self, connection: Connection) -> None:
-        with suppress(psycopg.Error):
-            connection.rollback()
-        if connection.broken:
-            connection.close()
-        self._pool().putconn(connection)
+                self._pool().reset(connection)
+            if isinstance(error, _DRIVER_ERRORS):
+                raise self._server.translate(error) from None
+            raise
+        if connection is not None:
+            self._pool().give_back(connection)
 
     def _prepare_tables(self, connection: Connection, create: bool) -> bytes:
         def query(sql: str, parameters: Sequence[Any] = (), /) -> list[Any]:
