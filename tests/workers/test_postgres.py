@@ -1,7 +1,10 @@
 """What only a database across a network can do to a worker."""
 
+import asyncio
 import signal
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,15 +13,16 @@ import psycopg
 import pytest
 
 from benchmarks.chaos import chaos
-from noetic_otel import Runtime, Worker, parallel, step
+from noetic_otel import RunPaused, Runtime, Worker, parallel, step
 from noetic_otel.runtime.concurrency import on_event_loop
-from noetic_otel.store import postgres as driver
 from tests.operate import jobs
+from tests.support.command import command
 from tests.support.processes import outcomes, wait_until
 
 pytestmark = pytest.mark.postgres
 
 JOBS = "tests.operate.jobs"
+WAITING = "SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock'"
 
 
 @pytest.fixture
@@ -45,6 +49,31 @@ def test_a_frozen_worker_wakes_to_a_lost_lease_and_does_nothing(processes, runti
     assert jobs.notes().count("shipped") == 1
     assert outcomes(runtime._store, "job") == ["interrupted", "completed"]
     assert frozen.poll() is None
+
+
+@pytest.mark.parametrize("root", [jobs.waits_then_ships, jobs.waits_then_ships_async])
+def test_a_worker_that_freezes_on_its_start_marker_does_not_go_on_to_the_side_effect(
+    processes, runtime, store, postgres, root
+):
+    env = {"NOETIC_STORE": store, "NOETIC_LEASE_SECONDS": "1"}
+    submitted = runtime.submit(root, run_id="job")
+    frozen = processes.command("worker", JOBS, env=env)
+    wait_until(lambda: "holding" in jobs.notes())
+    # The marker's commit waits for this lock, and goes through once its sender is frozen.
+    with psycopg.connect(store) as rival:
+        rival.execute("SELECT 1 FROM noetic_runs FOR UPDATE")
+        Path("go").touch()
+        wait_until(lambda: postgres.execute(WAITING))
+        frozen.send_signal(signal.SIGSTOP)
+    processes.command("worker", JOBS, env=env | {"NOETIC_LEASE_SECONDS": "60"})
+    with pytest.raises(RunPaused) as paused:
+        submitted.result_sync(60)
+    assert command("resolve", *paused.value.request_ids, "--rerun", "--store", store).status == 0
+    assert submitted.result_sync(60) == jobs.Order("tea", 1)
+
+    frozen.send_signal(signal.SIGCONT)
+    wait_until(lambda: "lease_lost" in frozen.said())
+    assert jobs.notes().count("shipped") == 1
 
 
 def test_a_worker_and_its_run_outlast_a_crash_of_the_database(processes, runtime, store, postgres):
@@ -78,7 +107,7 @@ def test_a_run_whose_row_is_briefly_locked_is_not_taken_for_no_work(runtime, sto
     submitted = runtime.submit(jobs.tick, 3)
     with psycopg.connect(store) as shipper:
         shipper.execute("SELECT 1 FROM noetic_runs FOR NO KEY UPDATE")
-        clock = SimpleNamespace(time=time.time, sleep=lambda _: shipper.rollback())
+        clock = SimpleNamespace(**vars(time) | {"sleep": lambda _: shipper.rollback()})
         monkeypatch.setattr("noetic_otel.store.leases.time", clock)
         Worker(runtime, [jobs.tick]).run_sync(until_idle=True)
     assert submitted.result_sync(0) == 3
@@ -104,10 +133,13 @@ async def report(numbers: list[int]) -> int:
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 def test_no_query_is_made_on_the_event_loop(runtime, backend, monkeypatch):
-    on_loop, run = [], driver.execute
-    monkeypatch.setattr(
-        driver, "execute", lambda *it: (on_loop.append(on_event_loop()), run(*it))[1]
-    )
+    on_loop, wait = [], psycopg.Connection.wait
+
+    def watched(*args, **options):
+        on_loop.append(on_event_loop())
+        return wait(*args, **options)
+
+    monkeypatch.setattr(psycopg.Connection, "wait", watched)
     assert anyio.run(lambda: runtime.run(report, [1, 2], run_id="job"), backend=backend) == 6
     assert anyio.run(runtime.resume, "job", backend=backend) == 6
     assert len(on_loop) > 20 and not any(on_loop)
@@ -116,7 +148,6 @@ def test_no_query_is_made_on_the_event_loop(runtime, backend, monkeypatch):
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 def test_the_loop_turns_while_a_commit_waits_for_the_server(store, postgres, backend):
     """The lock that holds the commit up is let go by a task on the same loop."""
-    waiting = "SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock'"
 
     async def main(runtime, rival):
         locked = anyio.Event()
@@ -131,7 +162,7 @@ def test_the_loop_turns_while_a_commit_waits_for_the_server(store, postgres, bac
 
         async def unlock():
             await locked.wait()
-            while not postgres.execute(waiting):
+            while not postgres.execute(WAITING):
                 await anyio.sleep(0.01)
             await anyio.sleep(0.3)
             rival.rollback()
@@ -144,6 +175,42 @@ def test_the_loop_turns_while_a_commit_waits_for_the_server(store, postgres, bac
         # Should the loop be blocked, the server ends the wait, and the rollback then raises.
         rival.execute("SET idle_in_transaction_session_timeout = '20s'")
         assert anyio.run(main, runtime, rival, backend=backend) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_step_commits_while_the_program_holds_all_of_the_loops_threads(runtime, backend):
+    done = threading.Event()
+
+    @step
+    async def main() -> int:
+        if backend == "asyncio":
+            asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+        anyio.to_thread.current_default_thread_limiter().total_tokens = 1
+        in_thread = asyncio.to_thread if backend == "asyncio" else anyio.to_thread.run_sync
+        async with anyio.create_task_group() as group:
+            group.start_soon(in_thread, lambda: waits.append(done.wait(20)))
+            await anyio.wait_all_tasks_blocked()
+            doubled = await double(2)
+            done.set()
+        return doubled
+
+    waits = []
+    assert (anyio.run(runtime.run, main, backend=backend), waits) == (4, [True])
+
+
+def test_more_threads_than_connections_all_get_their_turn(store, monkeypatch):
+    monkeypatch.setenv("NOETIC_POOL_SIZE", "1")
+    begun = set()
+
+    @step
+    def busy(number: int) -> int:
+        begun.add(number)
+        while len(begun) < 4:
+            jobs.tick(number)
+        return number
+
+    with Runtime(store) as runtime, ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(lambda n: runtime.run_sync(busy, n), range(4))) == [0, 1, 2, 3]
 
 
 def test_a_little_chaos(postgres, tmp_path):

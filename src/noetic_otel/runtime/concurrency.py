@@ -5,16 +5,33 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import functools
 import math
 import sys
 import threading
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import anyio
 import anyio.from_thread
+from anyio.lowlevel import RunVar
+
+from noetic_otel.store.database import Process
 
 T = TypeVar("T")
+
+_STORE_THREADS = 16
+_trio_limiter: RunVar[anyio.CapacityLimiter] = RunVar("noetic_otel.store_threads")
+
+
+@functools.cache
+def _executor(process: int) -> ThreadPoolExecutor:
+    """Not the loop's own, which a program's threads may fill while they wait for an async step.
+
+    There is one for each process id, since a forked child has none of its parent's threads.
+    """
+    return ThreadPoolExecutor(_STORE_THREADS, thread_name_prefix="noetic-store")
 
 
 def _trio_task() -> Any:
@@ -121,10 +138,12 @@ class Shield:
     async def in_thread(self, work: Callable[..., T], *args: Any) -> T:
         loop = asyncio._get_running_loop()
         if loop is not None:
-            context = contextvars.copy_context()
-            return await self._see_through(loop.run_in_executor(None, context.run, work, *args))
+            run, threads = contextvars.copy_context().run, _executor(Process.id)
+            return await self._see_through(loop.run_in_executor(threads, run, work, *args))
+        if (limiter := _trio_limiter.get(None)) is None:
+            _trio_limiter.set(limiter := anyio.CapacityLimiter(_STORE_THREADS))
         with anyio.CancelScope(shield=True):
-            return await anyio.to_thread.run_sync(work, *args)
+            return await anyio.to_thread.run_sync(work, *args, limiter=limiter)
         raise AssertionError("nothing cancels a shielded scope")
 
     async def _see_through(self, future: asyncio.Future[T]) -> T:
