@@ -1,8 +1,11 @@
 .PHONY: test-postgres postgres-server
 
 # The tests start a server of their own on loopback, in a temporary folder.
-test-postgres: $(DEV) postgres-server
+test-postgres: $(DEV) postgres-server .cache/pgbouncer/pgbouncer
 	$(BIN)/pytest -q -m postgres
+
+.cache/pgbouncer/pgbouncer:
+	scripts/unpack_pgbouncer.sh $(@D)
 
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 

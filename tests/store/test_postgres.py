@@ -4,6 +4,7 @@ import traceback
 from contextlib import closing, suppress
 
 import pytest
+from msgspec.structs import replace
 
 from noetic_otel.errors import RunFailure, StoreError
 from noetic_otel.store import open_store
@@ -12,6 +13,9 @@ from noetic_otel.store.records import Commit, Run
 from tests.support.otlp import free_port
 from tests.support.processes import wait_until
 from tests.support.stored import ids, make_span
+
+MARK = "doomed"
+"""In the name of a span whose commit the relay is to lose."""
 
 
 class Relay:
@@ -46,8 +50,9 @@ class Relay:
     def _pump(self, source, target, doomed):
         with suppress(OSError):
             while (data := source.recv(65536)) and not doomed.is_set():
-                self.messages += data.startswith(b"Q")
-                if b"SELECT noetic_fence" in data and self.lose:
+                # A query as text, or the use of a prepared one.
+                self.messages += data[:1] in b"QB" and source.getpeername()[1] != self._upstream
+                if self.lose and (MARK.encode() in data or MARK.encode().hex().encode() in data):
                     lost, self.lose = self.lose, None
                     doomed.set()
                     if lost == "commit":
@@ -68,23 +73,40 @@ def relayed(postgres, postgres_url):
             yield relay, store, store.acquire("a")
 
 
+def marked(count):
+    return [replace(make_span(), name=MARK) for _ in range(count)]
+
+
+SIZES = pytest.mark.parametrize("size", [2, 40], ids=["prepared", "as text"])
+
+
 @pytest.mark.postgres
-def test_a_commit_is_one_message(relayed):
+@SIZES
+def test_a_commit_is_one_message(relayed, size):
     relay, _, writer = relayed
     before = relay.messages
-    writer.commit(Commit(run=writer.run, spans=[make_span(), make_span()], closed=[1], sync=True))
+    writer.commit(Commit(run=writer.run, spans=marked(size), closed=[1], sync=True))
     assert relay.messages == before + 1
 
 
 @pytest.mark.postgres
+@SIZES
 @pytest.mark.parametrize("lost", ["commit", "reply"])
-def test_a_commit_whose_connection_is_cut_takes_effect_once(relayed, lost):
+def test_a_commit_whose_connection_is_cut_takes_effect_once(relayed, lost, size):
     relay, store, writer = relayed
-    spans, relay.lose = [make_span(), make_span()], lost
-    for span in spans:
-        writer.commit(Commit(spans=[span]))
+    spans, relay.lose = marked(2 * size), lost
+    writer.commit(Commit(spans=spans[:size]))
     assert relay.lose is None
+    writer.commit(Commit(spans=spans[size:]))
     assert ids(store.spans("a")) == ids(spans)
+
+
+@pytest.mark.postgres
+def test_a_new_run_whose_reply_is_lost_is_stored_once(relayed):
+    relay, store, _ = relayed
+    run, relay.lose = Run(MARK, "main", "digest"), "reply"
+    assert (store.create_run(run), relay.lose) == (run, None)
+    assert [stored.run_id for stored in store.list_runs()] == ["a", MARK]
 
 
 @pytest.mark.postgres
@@ -93,7 +115,7 @@ def test_a_commit_that_cannot_be_resolved_ends_the_lease(relayed, monkeypatch):
     relay, _, writer = relayed
     relay.lose, relay.down_after_loss = "reply", True
     with pytest.raises(RunFailure, match=r"lease_lost.*not known"):
-        writer.commit(Commit(spans=[make_span()]))
+        writer.commit(Commit(spans=marked(1)))
 
 
 @pytest.mark.postgres

@@ -9,13 +9,17 @@ import itertools
 import os
 import secrets
 import shutil
+import signal
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.support.otlp import free_port
+from tests.support.processes import wait_until
 
 _ROOT = Path(__file__).parents[2]
 
@@ -82,6 +86,20 @@ class Postgres:
         """A crash skips the checkpoint, so the next start recovers from the write-ahead log."""
         self._run("pg_ctl", "stop", f"--mode={'immediate' if crash else 'fast'}", check=check)
 
+    @contextmanager
+    def crash_before_flushing(self):
+        """As the block ends, the server crashes with whatever no commit in it has waited for."""
+        sql = "SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'"
+        wait_until(lambda: self.execute(sql))
+        ((writer,),) = self.execute(sql)
+        wait_until(lambda: _stopped_while_idle(writer, self.execute))
+        try:
+            yield
+        finally:
+            os.kill(writer, signal.SIGKILL)
+            self.stop(crash=True)
+            self.start()
+
     def _run(self, program, *arguments, check=True):
         done = subprocess.run(
             [self._binaries / program, *arguments, "-D", self._folder / "data"],
@@ -91,6 +109,18 @@ class Postgres:
             text=True,
         )
         assert done.returncode == 0 or not check, done.stdout + done.stderr
+
+
+def _stopped_while_idle(pid, execute):
+    """Stopped in the midst of a write, it would hold a lock that every commit needs."""
+    os.kill(pid, signal.SIGSTOP)
+    wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+    if execute(f"SELECT wait_event FROM pg_stat_activity WHERE pid = {pid}") == [
+        ("WalWriterMain",)
+    ]:
+        return True
+    os.kill(pid, signal.SIGCONT)
+    return False
 
 
 @pytest.fixture(scope="session")
