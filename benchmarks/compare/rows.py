@@ -51,6 +51,10 @@ def langgraph(job: str) -> list[Contender]:
     ]
 
 
+def _on_postgres(job: str) -> list[Contender]:
+    return [ours(job, 2), ours(job, None, 'durability="full"', sync="FULL"), dbos(job)]
+
+
 _AGENTS = [
     ours("agent", 4),
     ours("agent_with_idempotent_tool", 4, "idempotent tool"),
@@ -108,24 +112,19 @@ ROWS = {
         ],
         large_rounds=0,
     ),
-    "postgres": Row(
-        "A step on PostgreSQL, one run", "step", 500,
-        [ours("many_runs", 2), dbos("many_runs")],
-        postgres=True,
-    ),
     "postgres-threads": Row(
-        "A step on PostgreSQL, 8 runs in threads", "step", 800,
-        [ours("many_runs", 2), dbos("many_runs")],
+        "A step on PostgreSQL, 8 runs in threads", "step", 800, _on_postgres("many_runs"),
         {"runs": 8}, large_rounds=0, postgres=True,
     ),
     "postgres-async": Row(
-        "A step on PostgreSQL, 8 async runs", "step", 800,
-        [ours("many_async_runs", 2), dbos("many_async_runs")],
+        "A step on PostgreSQL, 8 async runs", "step", 800, _on_postgres("many_async_runs"),
         {"runs": 8}, large_rounds=0, postgres=True,
     ),
+    "postgres": Row(
+        "A step on PostgreSQL, one run", "step", 500, _on_postgres("many_runs"), postgres=True,
+    ),
     "postgres-workers": Row(
-        "A step on PostgreSQL, 4 workers with a queue", "step", 4000,
-        [ours("queued_runs", 2), dbos("queued_runs")],
+        "A step on PostgreSQL, 4 workers' short runs", "step", 4000, _on_postgres("queued_runs"),
         {"runs": 200}, large_rounds=0, postgres=True,
     ),
 }  # fmt: skip

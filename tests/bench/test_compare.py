@@ -53,6 +53,6 @@ def test_our_jobs_pass_their_checks(job, tmp_path):
 
     if job == "resume":
         assert run(doomed=True).returncode == -signal.SIGKILL
-    done = run(runs=2)
+    done = run(runs=4)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout).keys() == {"wall", "cpu", "peak_mib"}
