@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple, Protocol
 
+from msgspec import Struct
+
 from noetic_otel.errors import RunFailure, StoreError
 
 Statement = tuple[str, Sequence[Any]]
@@ -41,7 +43,7 @@ class Lease(NamedTuple):
     """A forked child inherits the object, and not the right."""
 
 
-class Batch(NamedTuple):
+class Batch(Struct, gc=False):
     """One commit, as SQL."""
 
     changes: list[Statement]
@@ -54,7 +56,7 @@ class Batch(NamedTuple):
 
     def statements(self, run_key: int) -> list[Statement]:
         if self.run_columns is None:
-            return [*self.changes, *self.in_order]
+            return [*self.changes, *self.in_order] if self.in_order else self.changes
         columns, values = self.run_columns
         update = f"UPDATE noetic_runs SET {columns} WHERE id = ?", (*values, run_key)
         return [*self.changes, update, *self.in_order]

@@ -45,7 +45,6 @@ def folded(lease: Lease, number: int, batch: Batch, flush: Flush) -> Statement |
     values = [*run_values, lease.key, lease.token, number - 1]
     for _, more in batch.changes:
         values += more
-    values += lease.key, lease.token, number
     return _fold(flush, columns, *[text for text, _ in batch.changes]), values
 
 
@@ -54,6 +53,6 @@ def _fold(flush: Flush, columns: str, *changes: str) -> str:
     assignments = ", ".join(filter(None, ["commits = commits + 1", columns]))
     fence = f"UPDATE noetic_runs SET {assignments} WHERE id = ? AND token = ? AND commits = ?"
     parts = "".join(f", change_{number} AS ({text})" for number, text in enumerate(changes))
-    # The function is called only to raise its error, since a call costs more than the update.
-    refusal = "SELECT noetic_fence(?, ?, ?) WHERE NOT EXISTS (SELECT FROM fence)"
+    # A call costs more than the update, so the function is here only to raise: there is no run 0.
+    refusal = "SELECT noetic_fence(0, 0, 0) WHERE NOT EXISTS (SELECT FROM fence)"
     return f"WITH fence AS ({fence} RETURNING 1){parts} SELECT ({refusal}), {FLUSHES[flush]}"

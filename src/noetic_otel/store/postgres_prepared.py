@@ -55,12 +55,12 @@ class _Session:
 class PreparedStatements:
     def __init__(self) -> None:
         self._sessions: WeakKeyDictionary[Connection, _Session] = WeakKeyDictionary()
-        self.kept = True
+        self._kept = True
         """False once a pooler has given us a session other than the one that we prepared in."""
 
     def run(self, connection: Connection, sql: str, values: Sequence[Any]) -> PGresult | None:
         """Run one statement, outside any transaction. ``None`` means that it was not run."""
-        if not self.kept or (prepared := _describe(sql, tuple(map(type, values)))) is None:
+        if not self._kept or (prepared := _describe(sql, tuple(map(type, values)))) is None:
             return None
         try:
             binary = list(map(operator.call, prepared.encoders, values))
@@ -83,7 +83,7 @@ class PreparedStatements:
             wire.send_query_prepared(prepared.name, binary, [1] * len(binary))
             return _result(connection)
         except (DuplicatePreparedStatement, InvalidSqlStatementName):
-            self.kept = False
+            self._kept = False
             return None
 
 

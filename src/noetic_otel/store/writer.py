@@ -125,16 +125,14 @@ class SqlWriter:
             self._on_release(self.lease)
 
     def _batch(self, commit: Commit, span_count: int) -> Batch:
-        changes = self._changes(commit, span_count)
-        if commit.run is None and not commit.requests:
-            later = not commit.sync and self._only_begins(commit)
-            return Batch(changes, "later" if later else "always" if commit.sync else "usual")
-        return Batch(
-            changes,
-            "always" if commit.sync else "usual",
-            None if commit.run is None else self._run_columns(commit.run),
-            [_put_request(request) for request in commit.requests],
-        )
+        batch = Batch(self._changes(commit, span_count), "always" if commit.sync else "usual")
+        if commit.run is not None:
+            batch.run_columns = self._run_columns(commit.run)
+        if commit.requests:
+            batch.in_order = [_put_request(request) for request in commit.requests]
+        if self._database.remote and len(self._unflushed) < _MAX_UNFLUSHED and _only_begins(commit):
+            batch.flush = "later"
+        return batch
 
     def _changes(self, commit: Commit, span_count: int) -> list[Statement]:
         """For each row, only the last thing that the commit does to it."""
@@ -175,17 +173,10 @@ class SqlWriter:
         if commit.values:
             for name, value in sorted(commit.values.items()):
                 changes["values", name] = put_value(name, value)
-        return [*changes.values(), *map(append_line, commit.lines)]
-
-    def _only_begins(self, commit: Commit) -> bool:
-        """Whether it holds just start rows and open spans, which can be written a second time.
-
-        Nothing in such a commit is ever exported or replayed, so it need not wait for the disk.
-        """
-        return len(self._unflushed) < _MAX_UNFLUSHED and not (
-            commit.spans or commit.closed or commit.entries or commit.dropped or commit.forgotten
-            or commit.lines or commit.values or commit.tally or commit.resource is not None
-        )  # fmt: skip
+        statements = list(changes.values())
+        if commit.lines:
+            statements += map(append_line, commit.lines)
+        return statements
 
     def _apply(self, batch: Batch) -> None:
         """Commit, after writing again whatever a crash of the database has taken back."""
@@ -193,8 +184,9 @@ class SqlWriter:
         missing = 0
         while True:
             try:
-                for back in range(missing, 0, -1):
-                    apply(self.lease, self._commits + 1 - back, unflushed[-back])
+                while missing:
+                    apply(self.lease, self._commits + 1 - missing, unflushed[-missing])
+                    missing -= 1
                 apply(self.lease, self._commits + 1, batch)
                 break
             except Rewound as rewound:
@@ -224,6 +216,14 @@ class SqlWriter:
             self._next_start = rows[-1][0] + 1
         self._start_keys = {name_text(path): key for key, path in rows}
         return self._start_keys
+
+
+def _only_begins(commit: Commit) -> bool:
+    """Whether it holds nothing but open spans, and start rows that are no side effect's marker.
+
+    None of that is exported or replayed, so losing it with its process repeats no finished work.
+    """
+    return commit == Commit(starts=commit.starts, opened=commit.opened)
 
 
 def is_new(run: Run, token: int) -> bool:
