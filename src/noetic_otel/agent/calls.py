@@ -154,6 +154,21 @@ class ToolStep(Hooks):
                 await dispatch(run.frame, replay, from_log)
                 return
 
+    def stand_for_effects(self) -> None:
+        """Claim what a cancelled call had done, as its result told the model to reckon with that.
+
+        A side effect whose ending nobody knows is left to be reported as an orphan.
+        """
+        frame = self._run.frame
+        tree = frame.attempt.ledger.tree
+        with frame.attempt.journal.lock:
+            node = tree.keyed.get(self.path)
+            if node is None or node.claimed or not (node.start and node.start.fate == "cancelled"):
+                return
+            if all(each.start and each.start.receipt for each in node.subtree() if each.has_effect):
+                tree.claim(node, frame.node)
+                tree.claim_below(node)
+
     def admit(self) -> None:
         tell, self.on_admitted = self.on_admitted, None
         if tell is not None:

@@ -76,6 +76,10 @@ class Kernel:
         if mine.terminal.outcome == "error":
             message, code = mine.terminal.message or "", mine.terminal.code
             raise RunFailure("step_failed", message, step_id=run.settings.name, code=code)
+        # Not sooner: while they are unclaimed, a model that calls for them again meets a pause.
+        for number, earlier in enumerate(run.own_runs()[:-1], 1):
+            for call in earlier.turns[-1].calls if earlier.turns else ():
+                ToolStep(run, number, call).stand_for_effects()
         return mine
 
     async def _open(self, continues: str | None) -> RunProgress:

@@ -53,7 +53,8 @@ _WORDS = {
     "unclaimed": (
         "The step finished, but the completed run took another course and never used it.",
         "A parent's version or input changed, or a branch depends on something outside a step."
-        " A replay_key lets a step be found under any parent.",
+        " A replay_key lets a step be found under any parent. If an agent's timeout cut off the"
+        " tool call above it, give that tool a shorter timeout of its own.",
     ),
     "never_claimed": (
         "The side effect may have happened, but the completed run knows nothing of it.",
