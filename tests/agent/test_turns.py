@@ -40,6 +40,7 @@ from noetic_otel.models import (
     TokenUsage,
     ToolCallEnd,
 )
+from noetic_otel.models.failures import retry_after
 from tests.support.providers import WIRES, Answer, Fail, ProviderServer
 
 CALL = ToolCallEnd("c1", "note", {})
@@ -120,6 +121,27 @@ def test_a_provider_is_retried_once_per_failure_and_retry_after_is_honoured(harn
         None,
         10,
     ]
+
+
+@pytest.mark.parametrize(
+    ("asked", "waited"),
+    [
+        ("1e99", 300),
+        ("Fri, 31 Dec 9999 23:59:59 GMT", 300),
+        ("inf", 0.25),
+        ("nan", 0.25),
+        (float("inf"), 300),
+        (float("nan"), 0.25),
+    ],
+)
+def test_no_retry_after_stalls_a_run(harness, monkeypatch, asked, waited):
+    waits, sleep = [], anyio.sleep
+    monkeypatch.setattr(anyio, "sleep", lambda seconds: waits.append(seconds) or sleep(0))
+    seconds = retry_after({"retry-after": asked}) if isinstance(asked, str) else asked
+    busy = ModelError.from_status(429, retry_after=seconds)
+    assert harness.run(Agent("a", ScriptedModel([Reply("ok", fail_first=[busy])])), "go").turns == 1
+    assert [retry["delay"] for retry in harness.span_events("step.retry")] == [max(waits)]
+    assert max(waits) == waited
 
 
 @pytest.mark.usefixtures("either_loop")

@@ -17,6 +17,7 @@ from noetic_otel.runtime.dispatch import note_retry
 from noetic_otel.runtime.frame import Frame
 
 _RETRY_SECONDS = 0.25
+_LONGEST_RETRY_AFTER = 300.0
 _CLOSE_SECONDS = 5.0
 
 Listener = Callable[[ModelEvent], Awaitable[None]]
@@ -63,7 +64,7 @@ async def ask(
             else:
                 error_type = ""
                 return stop
-            delay = max(_RETRY_SECONDS * tries, error.retry_after or 0.0)
+            delay = max(_RETRY_SECONDS * tries, min(error.retry_after or 0.0, _LONGEST_RETRY_AFTER))
             await frame.off_loop(note_retry, frame, tries, error.code, delay)
             with frame.idle():
                 await anyio.sleep(delay)
