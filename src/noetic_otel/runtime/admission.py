@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from typing import Any, NamedTuple
 
 from noetic_otel.conventions import attrs
@@ -18,9 +17,8 @@ from noetic_otel.runtime.definition import Call
 from noetic_otel.runtime.frame import TRY, Frame
 from noetic_otel.runtime.grace import Grace
 from noetic_otel.runtime.ledger_spans import note_drops, step_attributes
+from noetic_otel.runtime.twins import warn_of_twins
 from noetic_otel.store.records import Start
-
-log = logging.getLogger("noetic_otel")
 
 
 class Served(NamedTuple):
@@ -234,8 +232,8 @@ def _open(parent: Frame, call: Call, row: Start, node: Node, task: Any) -> Frame
         frame.branched = True
         if call.arguments.opaque and call.key is None and frame.ambiguous is None:
             frame.ambiguous = parent.node
-        if step.signature is not None and step.signature.target is None and call.key is None:
-            _warn_of_twins(parent, call, row)
+        warn_of_twins(parent, call, row.digest, task)
+    call.given = None  # A frame may outlive its step.
     if step.retry is not None or node.keyed:
         frame.keeps_children = True
     if row.guarded:
@@ -244,21 +242,6 @@ def _open(parent: Frame, call: Call, row: Start, node: Node, task: Any) -> Frame
         attempt.ledger.shelf.moved(node)
     attempt.enter(frame)
     return frame
-
-
-def _warn_of_twins(parent: Frame, call: Call, row: Start) -> None:
-    """Steps that one factory made differ only in their closures, which nothing compares."""
-    parent.closures = parent.closures or {}
-    other, digest = parent.closures.get(row.step_id, (call.step, ""))
-    parent.closures[row.step_id] = call.step, row.digest
-    if other is not call.step and digest == row.digest and not parent.attempt.warned_of_twins:
-        parent.attempt.warned_of_twins = True
-        log.warning(
-            "Two steps with the id %r got the same arguments side by side under %s, so a resume"
-            " could give each the other's value. Give each an id= of its own, or pass what differs"
-            " as an argument.",
-            row.step_id, parent.node.path,
-        )  # fmt: skip
 
 
 def _pass_gate(

@@ -141,6 +141,8 @@ class Call:
     attributes: Attributes = field(default_factory=dict)
     """For the span of a step that runs. A replay does not get them."""
     hooks: Hooks = NO_HOOKS
+    given: tuple[tuple[Any, ...], dict[str, Any]] | None = None
+    """Until its frame opens, the arguments themselves, if the step ignores any."""
 
 
 def register(step: F, definition: Definition) -> F:

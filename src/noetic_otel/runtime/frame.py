@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from noetic_otel.runtime.attempt import Attempt
     from noetic_otel.runtime.definition import Call
     from noetic_otel.runtime.mail.mailbox import Letter
+    from noetic_otel.runtime.twins import Seen
 
 CURRENT: ContextVar[Frame | None] = ContextVar("noetic_otel.frame", default=None)
 NO_USAGE = Usage()
@@ -74,8 +75,8 @@ class Frame:
     """An error that failed this scope, though its combinator goes on."""
     taken: list[Letter] | None = None
     """If set, collects what it takes from queues that are filled outside it."""
-    closures: dict[str, tuple[object, str]] | None = None
-    """By id, the step and digest of the latest concurrent call of a function's inner function."""
+    twins: dict[tuple[str, str | None, str], Seen] | None = None
+    """By id, function and digest, the latest concurrent call that may have a twin."""
     followed = False
     """Another scope opens as soon as this one completes, and its first commit can serve both."""
     on_leave: Callable[[], None] | None = None

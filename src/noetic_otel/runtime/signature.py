@@ -74,6 +74,22 @@ class Signature:
         # A default is the same at every call, so it needs no encoding.
         return arguments_of(named, lenient=named.keys() - given)
 
+    def ignored(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The values that ``arguments`` leaves out."""
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        named: dict[str, Any] = {}
+        for name, value in bound.arguments.items():
+            whole, kind = name in self._ignore, self._signature.parameters[name].kind
+            # Each call has a tuple and a dict of its own for these, whatever is in them.
+            if name == self._rest:
+                named |= {key: each for key, each in value.items() if whole or key in self._ignore}
+            elif whole and kind is inspect.Parameter.VAR_POSITIONAL:
+                named |= {str(index): each for index, each in enumerate(value)}
+            elif whole:
+                named[name] = value
+        return named
+
     def passes_ignored(self, args: tuple[Any, ...]) -> bool:
         return bool(self._ignore & self._signature.bind(*args).arguments.keys())
 

@@ -107,6 +107,8 @@ def _code_step(
 
     def call_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
         call = Call(definition, signature.arguments(args, kwargs), durable=definition.durable)
+        if ignore:
+            call.given = args, kwargs
         if replay_key is not None:
             _set_key(call, lambda: replay_key(*args, **kwargs))
         if needs_approval:
