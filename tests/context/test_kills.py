@@ -2,6 +2,9 @@ from contextlib import closing
 
 import pytest
 
+from noetic_otel.agent import Agent
+from noetic_otel.agent.context import Layer, with_context
+from noetic_otel.models import Reply, ScriptedModel, TokenUsage
 from noetic_otel.rebuild import audit_run
 from noetic_otel.store import open_store
 from tests.context.killed import play
@@ -33,3 +36,19 @@ def test_a_kill_after_any_commit_changes_neither_the_result_nor_the_stored_state
                 rebuilt = whole_run(store, run.run_id)
                 assert rebuilt.session_id == "t"
                 assert name == "evicting" or audit_run(rebuilt).verdict == "clean"
+
+
+@pytest.mark.parametrize("hook", ["after_model_call", "store"])
+def test_the_audit_prices_a_reply_that_a_kill_in_a_hook_lost(lab, hook):
+    async def dying(*_):
+        lab.die()
+
+    model = ScriptedModel(lambda _: lab.note("asked") or Reply("ok", usage=TokenUsage(70, 30)))
+    main = with_context("w", Agent("a", model), [Layer("l", **{hook: dying})])
+    lab.kill(main, "go")
+    assert (lab.run(main, "go").text, lab.notes) == ("ok", ["asked"] * 2)
+    audit = lab.audit()
+    (again,) = [restart for restart in audit.restarts if restart.path.startswith("/chat#")]
+    assert again.cause == "interrupted"
+    assert (again.cost.input_tokens, again.cost.output_tokens) == (70, 30)
+    assert (audit.spent.input_tokens, audit.restarted.input_tokens) == (140, 70)

@@ -111,6 +111,9 @@ class Stack(Extension):
             epoch = cells.read(frame)
             epoch.hear_of_cache(frame.span.record.attributes.get(attrs.CACHE_READ_TOKENS))
             cells.epoch.set(frame, epoch)
+        if self.having("after_model_call") or self.having("store"):
+            # A kill in a hook loses the reply, and the trace must still say what that cost.
+            await frame.flush()
         messages = run.view()
         if advice := await self._judge_reply(run, frame, reply, messages):
             return advice
