@@ -52,7 +52,7 @@ def langgraph(job: str) -> list[Contender]:
 
 
 def _on_postgres(job: str) -> list[Contender]:
-    return [ours(job, 2), ours(job, None, 'durability="full"', sync="FULL"), dbos(job)]
+    return [ours(job, 2), dbos(job)]
 
 
 _AGENTS = [

@@ -21,7 +21,7 @@ class Trial:
         self.size = size
         self.database = os.path.join(folder, "store.db")
         self.sync = sync
-        """SQLite's ``synchronous`` setting. For us, ``FULL`` means ``durability="full"``."""
+        """SQLite's ``synchronous`` setting."""
         self.url = url
         """A PostgreSQL database to use in place of SQLite."""
         self.endpoint = endpoint

@@ -1,7 +1,9 @@
 import socket
 import threading
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from functools import partial
 
 import pytest
 from msgspec.structs import replace
@@ -92,10 +94,13 @@ def test_a_commit_is_one_message(relayed, size):
 @pytest.mark.postgres
 @SIZES
 @pytest.mark.parametrize("lost", ["commit", "reply"])
-def test_a_commit_whose_connection_is_cut_takes_effect_once(relayed, lost, size):
+@pytest.mark.parametrize("in_thread", [False, True])
+def test_a_commit_whose_connection_is_cut_takes_effect_once(relayed, lost, size, in_thread):
     relay, store, writer = relayed
     spans, relay.lose = marked(2 * size), lost
-    writer.commit(Commit(spans=spans[:size]))
+    commit = partial(writer.commit, Commit(spans=spans[:size]))
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(commit).result() if in_thread else commit()
     assert relay.lose is None
     writer.commit(Commit(spans=spans[size:]))
     assert ids(store.spans("a")) == ids(spans)

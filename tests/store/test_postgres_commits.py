@@ -1,15 +1,16 @@
-"""Kept plans and flushes not waited for make commits quick. Neither may cost correctness."""
+"""A commit goes as one prepared statement or as text, and must mean the same either way."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import psycopg
 import pytest
 
-from noetic_otel import Runtime, step
 from noetic_otel.errors import RunFailure
 from noetic_otel.store import open_store, postgres_prepared
-from noetic_otel.store.records import Commit, Entry, Run, Start
-from tests.support.command import command
+from noetic_otel.store.records import Commit, Run, Start
 from tests.support.postgres import Postgres
+from tests.support.processes import wait_until
 from tests.support.stored import ids, make_span
 
 pytestmark = pytest.mark.postgres
@@ -37,95 +38,64 @@ def store(postgres_url):
         yield opened
 
 
-def begin(number):
+def begin(number, size=1):
     start = Start(f"/{number}", "", "work", "code", "", "digest", "", 1, 1)
-    return Commit(starts=[start], opened=[(number, make_span())])
+    return Commit(starts=[start], opened=[(number + n, make_span()) for n in range(size)])
 
 
 def paths(store):
     return [start.path for start in store.snapshot("a").starts]
 
 
-def test_starts_that_a_crash_took_back_go_again_with_the_next_commit(postgres, store):
-    writer, commits = store.acquire("a"), [begin(number) for number in range(4)]
-    writer.commit(commits[0])
-    postgres.execute("CHECKPOINT")
+SIZES = pytest.mark.parametrize("size", [1, 40], ids=["prepared", "as text"])
+
+
+@SIZES
+def test_a_start_outlasts_a_crash_of_the_server(postgres, store, size):
+    writer, commit = store.acquire("a"), begin(0, size)
     with postgres.crash_before_flushing():
-        writer.commit(commits[1])
-        writer.commit(commits[2])
-    assert paths(store) == ["/0"]
-
-    finished = make_span()
-    writer.commit(Commit(closed=[1], spans=[finished]))
-    writer.commit(commits[3])
-    assert paths(store) == ["/0", "/1", "/2", "/3"]
-    assert ids(store.open_spans("a")) == ids(commits[n].opened[0][1] for n in (0, 2, 3))
-    assert ids(store.spans("a")) == ids([finished])
+        writer.commit(commit)
+    assert ids(store.open_spans("a")) == ids(span for _, span in commit.opened)
 
 
-def test_a_writer_that_was_taken_over_after_a_crash_writes_nothing_again(
-    postgres, postgres_url, store
-):
-    writer = store.acquire("a")
-    with postgres.crash_before_flushing():
-        writer.commit(begin(0))
-    postgres.execute("UPDATE noetic_runs SET token = token + 1", postgres_url)
-    with pytest.raises(RunFailure, match="lease_lost"):
-        writer.commit(begin(1))
-    assert paths(store) == []
-
-
-def test_a_writer_stops_if_the_server_has_lost_a_result(postgres, postgres_url):
+@SIZES
+@pytest.mark.parametrize("why", ["marker", "full", None])
+def test_a_lazy_server_is_overruled_for_what_must_last(postgres, postgres_url, why, size):
     lazy = f"{postgres_url}%20-csynchronous_commit%3Doff"
-    with closing(open_store(lazy)) as store:
+    with closing(open_store(lazy, durability="full" if why == "full" else "process")) as store:
         store.create_run(Run("a", "main", "digest", "running"))
-        writer = store.acquire("a")
+        writer, commit = store.acquire("a"), begin(0, size)
+        commit.sync = why == "marker"
         postgres.execute("CHECKPOINT")
-        with postgres.crash_before_flushing():
-            writer.commit(Commit(spans=[make_span()]))
-            writer.commit(begin(1))
-        with pytest.raises(RunFailure, match=r"lease_lost.*lost some of it"):
-            writer.commit(begin(2))
-        assert paths(store) == []
-
-
-@pytest.mark.parametrize("why", ["full", "marker", "span", "entry"])
-def test_all_but_a_bare_start_waits_for_the_disk(postgres, postgres_url, why):
-    durability = "full" if why == "full" else "process"
-    commit = begin(0)
-    commit.sync = why == "marker"
-    if why == "span":
-        commit.spans.append(make_span())
-    if why == "entry":
-        commit.entries.append(Entry(0, "/0", *[""] * 6, b"1", b"", 0.0, 0.0, 1, "", ""))
-    with closing(open_store(postgres_url, durability=durability)) as store:
-        store.create_run(Run("a", "main", "digest", "running"))
-        writer = store.acquire("a")
         with postgres.crash_before_flushing():
             writer.commit(commit)
-        assert paths(store) == ["/0"]
+        assert paths(store) == (["/0"] if why else [])
+        if not why:
+            with pytest.raises(RunFailure, match="lease_lost"):
+                writer.commit(begin(1))
 
 
-def test_a_run_whose_start_was_taken_back_ends_with_a_whole_trace(postgres, postgres_url):
-    crash, open_after_crash = postgres.crash_before_flushing(), []
+def test_a_new_run_outlasts_a_lazy_servers_crash_at_full_durability(postgres, postgres_url):
+    lazy = f"{postgres_url}%20-csynchronous_commit%3Doff"
+    with closing(open_store(lazy, durability="full")) as store:
+        with postgres.crash_before_flushing():
+            run = store.create_run(Run("a", "main", "digest"))
+        assert store.list_runs() == [run]
 
-    @step
-    def work():
-        crash.__exit__(None, None, None)
-        open_after_crash.extend(span.name for span in runtime._store.open_spans("job"))
-        return 7
 
-    @step
-    def main():
-        postgres.execute("CHECKPOINT")
-        crash.__enter__()
-        return work()
-
-    with Runtime(postgres_url) as runtime:
-        assert runtime.run_sync(main, run_id="job") == 7
-    assert open_after_crash == ["invoke_workflow main", "step main"]
-    audit = command("audit", "job", "--store", postgres_url, "--json").json
-    assert (audit["verdict"], [each["executed"] for each in audit["attempts"]]) == ("clean", [2])
+@SIZES
+def test_shared_rows_are_locked_in_one_order(postgres, postgres_url, store, size):
+    store.put_value("x", b"0"), store.put_value("y", b"0")
+    writer, commit = store.acquire("a"), begin(0, size)
+    commit.values = {"y": b"1", "x": b"1"}
+    lock = "SELECT 1 FROM noetic_values WHERE name = %s FOR UPDATE NOWAIT"
+    with ThreadPoolExecutor(1) as thread, psycopg.connect(postgres_url) as rival:
+        rival.execute(lock, (b"x",))
+        committing = thread.submit(writer.commit, commit)
+        wait_until(postgres.has_a_lock_wait)
+        assert rival.execute(lock, (b"y",)).fetchall() == [(1,)]
+    committing.result()
+    assert store.get_value("y") == b"1"
 
 
 def test_a_plan_made_for_a_small_table_is_not_kept(postgres, postgres_url, monkeypatch):

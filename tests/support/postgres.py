@@ -78,6 +78,9 @@ class Postgres:
             cursor = connection.execute(sql)
             return cursor.fetchall() if cursor.description else None
 
+    def has_a_lock_wait(self):
+        return bool(self.execute("SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock'"))
+
     def start(self):
         options = f"-p {self.port} -h 127.0.0.1 -k '' -c max_connections=200"
         self._run("pg_ctl", "start", "--wait", "--log=log", "-o", options)

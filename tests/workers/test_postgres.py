@@ -13,16 +13,15 @@ import psycopg
 import pytest
 
 from benchmarks.chaos import chaos
-from noetic_otel import RunPaused, Runtime, Worker, parallel, step
+from noetic_otel import Runtime, Worker, parallel, step
 from noetic_otel.runtime.concurrency import on_event_loop
+from noetic_otel.store.postgres_pool import Pool
 from tests.operate import jobs
-from tests.support.command import command
 from tests.support.processes import outcomes, wait_until
 
 pytestmark = pytest.mark.postgres
 
 JOBS = "tests.operate.jobs"
-WAITING = "SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock'"
 
 
 @pytest.fixture
@@ -49,31 +48,6 @@ def test_a_frozen_worker_wakes_to_a_lost_lease_and_does_nothing(processes, runti
     assert jobs.notes().count("shipped") == 1
     assert outcomes(runtime._store, "job") == ["interrupted", "completed"]
     assert frozen.poll() is None
-
-
-@pytest.mark.parametrize("root", [jobs.waits_then_ships, jobs.waits_then_ships_async])
-def test_a_worker_that_freezes_on_its_start_marker_does_not_go_on_to_the_side_effect(
-    processes, runtime, store, postgres, root
-):
-    env = {"NOETIC_STORE": store, "NOETIC_LEASE_SECONDS": "1"}
-    submitted = runtime.submit(root, run_id="job")
-    frozen = processes.command("worker", JOBS, env=env)
-    wait_until(lambda: "holding" in jobs.notes())
-    # The marker's commit waits for this lock, and goes through once its sender is frozen.
-    with psycopg.connect(store) as rival:
-        rival.execute("SELECT 1 FROM noetic_runs FOR UPDATE")
-        Path("go").touch()
-        wait_until(lambda: postgres.execute(WAITING))
-        frozen.send_signal(signal.SIGSTOP)
-    processes.command("worker", JOBS, env=env | {"NOETIC_LEASE_SECONDS": "60"})
-    with pytest.raises(RunPaused) as paused:
-        submitted.result_sync(60)
-    assert command("resolve", *paused.value.request_ids, "--rerun", "--store", store).status == 0
-    assert submitted.result_sync(60) == jobs.Order("tea", 1)
-
-    frozen.send_signal(signal.SIGCONT)
-    wait_until(lambda: "lease_lost" in frozen.said())
-    assert jobs.notes().count("shipped") == 1
 
 
 def test_a_worker_and_its_run_outlast_a_crash_of_the_database(processes, runtime, store, postgres):
@@ -133,13 +107,13 @@ async def report(numbers: list[int]) -> int:
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 def test_no_query_is_made_on_the_event_loop(runtime, backend, monkeypatch):
-    on_loop, wait = [], psycopg.Connection.wait
+    on_loop, borrow = [], Pool.borrow
 
-    def watched(*args, **options):
+    def watched(*args):
         on_loop.append(on_event_loop())
-        return wait(*args, **options)
+        return borrow(*args)
 
-    monkeypatch.setattr(psycopg.Connection, "wait", watched)
+    monkeypatch.setattr(Pool, "borrow", watched)
     assert anyio.run(lambda: runtime.run(report, [1, 2], run_id="job"), backend=backend) == 6
     assert anyio.run(runtime.resume, "job", backend=backend) == 6
     assert len(on_loop) > 20 and not any(on_loop)
@@ -162,7 +136,7 @@ def test_the_loop_turns_while_a_commit_waits_for_the_server(store, postgres, bac
 
         async def unlock():
             await locked.wait()
-            while not postgres.execute(WAITING):
+            while not postgres.has_a_lock_wait():
                 await anyio.sleep(0.01)
             await anyio.sleep(0.3)
             rival.rollback()
@@ -198,19 +172,32 @@ def test_a_step_commits_while_the_program_holds_all_of_the_loops_threads(runtime
     assert (anyio.run(runtime.run, main, backend=backend), waits) == (4, [True])
 
 
+def test_a_run_that_is_stuck_holds_up_no_other_loop(runtime, store, postgres):
+    @step
+    async def stuck() -> list[int]:
+        rival.execute("SELECT 1 FROM noetic_runs FOR UPDATE")
+        return await asyncio.gather(*map(double, range(40)))
+
+    with ThreadPoolExecutor(2) as threads, psycopg.connect(store) as rival:
+        waiting = threads.submit(runtime.run_sync, stuck)
+        wait_until(postgres.has_a_lock_wait)
+        assert threads.submit(runtime.run_sync, double, 1).result(30) == 2
+    assert sum(waiting.result()) == 1560
+
+
 def test_more_threads_than_connections_all_get_their_turn(store, monkeypatch):
     monkeypatch.setenv("NOETIC_POOL_SIZE", "1")
-    begun = set()
+    begun, deadline = set(), time.monotonic() + 60
 
     @step
     def busy(number: int) -> int:
         begun.add(number)
-        while len(begun) < 4:
+        while len(begun) < 4 and time.monotonic() < deadline:
             jobs.tick(number)
-        return number
+        return len(begun)
 
     with Runtime(store) as runtime, ThreadPoolExecutor(4) as threads:
-        assert list(threads.map(lambda n: runtime.run_sync(busy, n), range(4))) == [0, 1, 2, 3]
+        assert list(threads.map(lambda n: runtime.run_sync(busy, n), range(4))) == [4] * 4
 
 
 def test_a_little_chaos(postgres, tmp_path):

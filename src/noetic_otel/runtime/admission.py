@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from typing import Any, NamedTuple
 
 from noetic_otel.conventions import attrs
@@ -11,7 +12,7 @@ from noetic_otel.ledger import identity, receipts
 from noetic_otel.ledger.retention import Dropped
 from noetic_otel.ledger.tree import LOST, Node, Tree
 from noetic_otel.ledger.values import Undecodable
-from noetic_otel.runtime import completion, replay, requests
+from noetic_otel.runtime import completion, marker, replay, requests
 from noetic_otel.runtime.concurrency import on_event_loop
 from noetic_otel.runtime.definition import Call
 from noetic_otel.runtime.frame import TRY, Frame
@@ -292,16 +293,11 @@ def _start(frame: Frame, call: Call, row: Start, cause: str | None) -> None:
     pending = attempt.journal.pending
     pending.starts.append(start)
     pending.sync |= start.guarded
+    if start.guarded:
+        frame.marker = marker.Marker(before, time.time())
     call.hooks.on_start(frame)
     if not attempt.commit(insist=start.guarded) and (start.guarded or attempt.is_cut_off):
-        # The body never began, and the row that a later commit stores must say so.
-        start.fate, start.runs, start.marked, start.receipt = before
-        failure = attempt.journal.failure
-        assert failure is not None
-        attempt.stop(failure, "failed", hard=True)
-        halt = frame.halt()
-        completion.withhold(frame, halt)
-        raise halt
+        marker.take_back(frame, before)
     attempt.announce(frame, "step_started")
 
 

@@ -5,33 +5,41 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
-import functools
 import math
 import sys
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import anyio
 import anyio.from_thread
 from anyio.lowlevel import RunVar
 
-from noetic_otel.store.database import Process
-
 T = TypeVar("T")
 
-_STORE_THREADS = 16
+_STORE_THREADS = 8
+"""For each event loop, and not its own: a program may fill those with waits for async steps."""
+_executors: WeakKeyDictionary[asyncio.AbstractEventLoop, ThreadPoolExecutor] = WeakKeyDictionary()
 _trio_limiter: RunVar[anyio.CapacityLimiter] = RunVar("noetic_otel.store_threads")
 
 
-@functools.cache
-def _executor(process: int) -> ThreadPoolExecutor:
-    """Not the loop's own, which a program's threads may fill while they wait for an async step.
+def _executor_of(loop: asyncio.AbstractEventLoop) -> ThreadPoolExecutor:
+    if (executor := _executors.get(loop)) is None:
+        # An executor's threads end once nothing refers to it.
+        for reference in _executors.keyrefs():
+            if (other := reference()) is not None and other.is_closed():
+                _executors.pop(other, None)
+        executor = _executors[loop] = ThreadPoolExecutor(_STORE_THREADS, "noetic-store")
+    return executor
 
-    There is one for each process id, since a forked child has none of its parent's threads.
-    """
-    return ThreadPoolExecutor(_STORE_THREADS, thread_name_prefix="noetic-store")
+
+class _Uncancellable(asyncio.Future[None]):
+    """A task that is cancelled while it awaits this hears of that once this is done."""
+
+    def cancel(self, msg: Any = None) -> bool:
+        return False
 
 
 def _trio_task() -> Any:
@@ -130,7 +138,11 @@ class Shield:
 
     async def run(self, work: Callable[[], Awaitable[T]]) -> T:
         if asyncio._get_running_loop() is not None:
-            return await self._see_through(asyncio.ensure_future(work()))
+            task = asyncio.ensure_future(work())
+            ended = _Uncancellable()
+            task.add_done_callback(lambda _: ended.set_result(None))
+            await self._see_through(ended)
+            return task.result()
         with anyio.CancelScope(shield=True):
             return await work()
         raise AssertionError("nothing cancels a shielded scope")
@@ -138,22 +150,23 @@ class Shield:
     async def in_thread(self, work: Callable[..., T], *args: Any) -> T:
         loop = asyncio._get_running_loop()
         if loop is not None:
-            run, threads = contextvars.copy_context().run, _executor(Process.id)
-            return await self._see_through(loop.run_in_executor(threads, run, work, *args))
+            job = _executor_of(loop).submit(contextvars.copy_context().run, work, *args)
+            ended, soon = _Uncancellable(), loop_caller()
+            job.add_done_callback(lambda _: soon(lambda: ended.set_result(None)))
+            await self._see_through(ended)
+            return job.result()
         if (limiter := _trio_limiter.get(None)) is None:
             _trio_limiter.set(limiter := anyio.CapacityLimiter(_STORE_THREADS))
         with anyio.CancelScope(shield=True):
             return await anyio.to_thread.run_sync(work, *args, limiter=limiter)
         raise AssertionError("nothing cancels a shielded scope")
 
-    async def _see_through(self, future: asyncio.Future[T]) -> T:
+    async def _see_through(self, ended: _Uncancellable) -> None:
         with anyio.CancelScope(shield=True):
-            while not future.done():
-                try:
-                    await asyncio.wait((future,))
-                except asyncio.CancelledError as cancellation:
-                    self._deferred = cancellation
-        return future.result()
+            try:
+                await ended
+            except asyncio.CancelledError as cancellation:
+                self._deferred = cancellation
 
     def release(self) -> None:
         deferred, self._deferred = self._deferred, None

@@ -22,6 +22,7 @@ from opentelemetry import context, trace
 from noetic_otel.conventions import attrs, names
 from noetic_otel.conventions.span import Attributes
 from noetic_otel.errors import RunFailure, UsageError
+from noetic_otel.runtime import marker
 from noetic_otel.runtime.admission import Served, admit, open_scope
 from noetic_otel.runtime.completion import complete, fail, leave_scope
 from noetic_otel.runtime.concurrency import (
@@ -36,9 +37,6 @@ from noetic_otel.runtime.frame import CURRENT, Frame, Try
 from noetic_otel.runtime.grace import POLL_SECONDS, Grace
 
 T = TypeVar("T")
-
-_STALL_SECONDS = 0.1
-"""Less than the shortest time for which a process must be silent to lose its runs."""
 
 
 class Inside:
@@ -68,7 +66,6 @@ async def dispatch(parent: Frame, call: Call, body: Callable[[Frame], Awaitable[
     if not call.step.idempotent and parent.attempt.stopped is None:
         # Once it is shielded, nothing would tell it that its branch was cancelled beforehand.
         await anyio.lowlevel.checkpoint_if_cancelled()
-    asked_at = time.time()
     try:
         while True:
             if remote:
@@ -92,7 +89,7 @@ async def dispatch(parent: Frame, call: Call, body: Callable[[Frame], Awaitable[
                     # It may have caught the cancellation, and given only part of its result.
                     raise frame.halt()
             else:
-                value = await shield.run(lambda: _guarded(frame, call, body, asked_at))
+                value = await shield.run(lambda: _guarded(frame, call, body))
         except BaseException as error:
             if remote and not isinstance(error, GeneratorExit):
                 await shield.in_thread(fail, frame, error)
@@ -113,15 +110,14 @@ def dispatch_sync(parent: Frame, call: Call, body: Callable[[Frame], T]) -> T:
     task, grace = current_task(), Grace(allowed=parent.branched and not on_event_loop())
     if task is not parent.attempt.thread and isinstance(task, threading.Thread):
         _heed_cancellation(parent)
-    asked_at = time.time()
     while (frame := admit(parent, call, task, grace)) is None:
         with parent.idle():
             time.sleep(POLL_SECONDS)
     if isinstance(frame, Served):
         return frame.value  # type: ignore[no-any-return]
     try:
-        if not call.step.idempotent and _has_stalled(frame, asked_at):
-            _confirm_lease(frame)
+        while frame.marker is not None and marker.needs_confirming(frame):
+            marker.confirm(frame)
         with Inside(frame):
             value = body(frame) if call.step.retry is None else _tries_sync(frame, body)
         if isinstance(value, CoroutineType):
@@ -149,27 +145,10 @@ def _heed_cancellation(parent: Frame) -> None:
         check_thread_cancelled()
 
 
-def _has_stalled(frame: Frame, asked_at: float) -> bool:
-    """By the wall clock, since the monotonic one stands still while a machine is suspended."""
-    return frame.attempt.store.remote and abs(time.time() - asked_at) > _STALL_SECONDS
-
-
-def _confirm_lease(frame: Frame) -> None:
-    """A process that froze as it wrote a start marker may have lost the run since."""
-    attempt = frame.attempt
-    with attempt.journal.lock:
-        if not attempt.commit(insist=True):
-            if attempt.journal.failure is not None:
-                attempt.stop(attempt.journal.failure, "failed", hard=True)
-            raise frame.halt()
-
-
-async def _guarded(
-    frame: Frame, call: Call, body: Callable[[Frame], Awaitable[T]], asked_at: float
-) -> T:
+async def _guarded(frame: Frame, call: Call, body: Callable[[Frame], Awaitable[T]]) -> T:
     frame.task = current_task()
-    if _has_stalled(frame, asked_at):
-        await frame.off_loop(_confirm_lease, frame)
+    while marker.needs_confirming(frame):
+        await frame.off_loop(marker.confirm, frame)
     with Inside(frame):
         return await _tries(frame, call, body)
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from noetic_otel.runtime.attempt import Attempt
     from noetic_otel.runtime.definition import Call
     from noetic_otel.runtime.mail.mailbox import Letter
+    from noetic_otel.runtime.marker import Marker
     from noetic_otel.runtime.twins import Seen
 
 CURRENT: ContextVar[Frame | None] = ContextVar("noetic_otel.frame", default=None)
@@ -62,6 +63,8 @@ class Frame:
     queue_fed = False
     worker = False
     """It shares a queue's receiving end with a concurrent step."""
+    marker: Marker | None = None
+    """For a side effect whose start row has been written."""
     rerun_cause: str | None = None
     open_below = 0
     open_children = 0

@@ -5,16 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
 
 from noetic_otel.errors import RunFailure, StoreError
 
 Statement = tuple[str, Sequence[Any]]
-Flush = Literal["always", "usual", "later"]
-"""Whether a commit waits for the disk: always, as the store's durability says, or only if that is
-``"full"``. One that does not wait gets there with the next that does, if no sooner."""
 
 
 class Process:
@@ -47,8 +44,8 @@ class Batch(Struct, gc=False):
     """One commit, as SQL."""
 
     changes: list[Statement]
-    """They can run in any order: no two touch one row, and none touches the run's own."""
-    flush: Flush
+    """No two touch one row, and none touches the run's own, so their order changes no result."""
+    sync: bool
     run_columns: Statement | None = None
     """What to set in the run's own row, as in ``status = ?``."""
     in_order: Sequence[Statement] = ()
@@ -60,14 +57,6 @@ class Batch(Struct, gc=False):
         columns, values = self.run_columns
         update = f"UPDATE noetic_runs SET {columns} WHERE id = ?", (*values, run_key)
         return [*self.changes, update, *self.in_order]
-
-
-class Rewound(Exception):
-    """The database has crashed and lost a lease's latest commits. The one offered was not run."""
-
-    def __init__(self, commits: int) -> None:
-        self.commits = commits
-        """How many it still has."""
 
 
 class Presence(Protocol):
@@ -82,6 +71,8 @@ class Presence(Protocol):
 class Database(Protocol):
     location: str
     remote: bool
+    lease_seconds: float
+    """How long a silent process keeps its runs."""
     digest_key: bytes
     presence: Presence
     lock_rows: str
@@ -104,10 +95,7 @@ class Database(Protocol):
     def write(self, *, sync: bool = False) -> AbstractContextManager[Query]: ...
 
     def apply(self, lease: Lease, number: int, batch: Batch) -> None:
-        """Run the lease's ``number``-th commit, from 1, as ``Writer.commit`` promises.
-
-        Raise ``Rewound`` if earlier ones are missing.
-        """
+        """Run the lease's ``number``-th commit, from 1, as ``Writer.commit`` promises."""
 
     def lock_name(self, query: Query, name: str) -> None:
         """Wait until no other write transaction has locked this name."""

@@ -19,13 +19,12 @@ from noetic_otel.store.database import (
     Presence,
     Process,
     Query,
-    Rewound,
     lease_lost,
     store_closed,
     store_not_found,
 )
 from noetic_otel.store.heartbeat import Heartbeat
-from noetic_otel.store.postgres_commits import FENCE_FUNCTION, FENCED, FLUSHES, folded, in_turn
+from noetic_otel.store.postgres_commits import FENCE_FUNCTION, FENCED, folded, in_turn, syncing
 from noetic_otel.store.postgres_driver import Connection, Server, execute, setting
 from noetic_otel.store.postgres_pool import Pool
 from noetic_otel.store.postgres_prepared import PreparedStatements, rows_of
@@ -51,7 +50,7 @@ _OWN_OBJECTS: Final = (
         autovacuum_vacuum_threshold = 5000)""",
 )
 _LOCK_SPACE: Final = int.from_bytes(b"Noet")
-_SYNC: Final = f"SELECT {FLUSHES['always']}; "
+_SYNC: Final = f"SELECT {syncing(True)}; "
 _DRIVER_ERRORS = (psycopg.Error, UnicodeError)
 
 
@@ -64,7 +63,7 @@ class PostgresDatabase:
         self._server = Server(url)
         self.location = self._server.location
         self._full = durability == "full"
-        lease = setting("NOETIC_LEASE_SECONDS", 15.0, least=0.2)
+        self.lease_seconds = lease = setting("NOETIC_LEASE_SECONDS", 15.0, least=0.2)
         self._pool_size = int(setting("NOETIC_POOL_SIZE", 8, least=1))
         # A process that freezes in a transaction must not keep its locks past its lease.
         self._patience = f"SET LOCAL idle_in_transaction_session_timeout = {int(lease * 1000)}; "
@@ -95,8 +94,7 @@ class PostgresDatabase:
         return rows
 
     def change(self, sql: str, parameters: Sequence[Any] = ()) -> bool:
-        flush = FLUSHES["always" if self._full else "usual"]
-        return bool(self.select(f"{sql} RETURNING {flush}", parameters))
+        return bool(self.select(f"{sql} RETURNING {syncing(self._full)}", parameters))
 
     def read(self) -> AbstractContextManager[Query]:
         return self._transaction("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; ")
@@ -110,25 +108,25 @@ class PostgresDatabase:
 
         The fence admits each number once, so sending it again after a lost reply is safe.
         """
-        flush = "always" if self._full else batch.flush
+        sync = batch.sync or self._full
 
         def send(connection: Connection) -> None:
-            statement = folded(lease, number, batch, flush)
+            statement = folded(lease, number, batch, sync)
             if statement is None or self._prepared.run(connection, *statement) is None:
-                execute(connection, *in_turn(lease, number, batch, flush))
+                execute(connection, *in_turn(lease, number, batch, sync))
 
         cuts: list[psycopg.Error] = []
         try:
             connection, _ = self._first(send, cuts)
         except _DRIVER_ERRORS as error:
             fenced = getattr(error, "sqlstate", None) == FENCED
-            commits = self._commits_under(lease) if fenced else None
-            if commits is not None and commits < number - 1:
-                raise Rewound(commits) from None
             if not cuts:
                 raise lease_lost(lease) if fenced else self._server.translate(error) from None
-            if commits == number:
-                return
+            if fenced:
+                with suppress(StoreError):
+                    state = "SELECT token, commits FROM noetic_runs WHERE id = ?"
+                    if self.select(state, (lease.key,)) == [(lease.token, number)]:
+                        return
             why = "the connection was lost, and it is not known whether a commit took effect"
             raise lease_lost(lease, why) from None
         self._pool().give_back(connection)
@@ -157,14 +155,6 @@ class PostgresDatabase:
         self._heartbeat.close()
         if (pool := self._pools.get(Process.id)) is not None:
             pool.close()
-
-    def _commits_under(self, lease: Lease) -> int | None:
-        """How many of its commits the server has, if it is known still to hold the run."""
-        sql = "SELECT commits FROM noetic_runs WHERE id = ? AND token = ?"
-        with suppress(StoreError):
-            for (commits,) in self.select(sql, (lease.key, lease.token)):
-                return int(commits)
-        return None
 
     def _pool(self) -> Pool:
         pool = self._pools.get(Process.id)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Final
 
-from noetic_otel.store.database import Batch, Flush, Lease, Statement
+from noetic_otel.store.database import Batch, Lease, Statement
 
 FENCED: Final = "NO001"
 """The error code of a commit whose token or number is not the one that the run's row expects."""
@@ -16,43 +16,44 @@ FENCE_FUNCTION: Final = f"""
         WHERE id = run AND token = held AND commits = number - 1;
         IF NOT FOUND THEN RAISE EXCEPTION 'lease lost' USING ERRCODE = '{FENCED}'; END IF;
     END $$"""
-FLUSHES: Final[dict[Flush, str]] = {
-    # A server that is set to commit lazily is overruled; a stricter setting is left as it is.
-    "always": "CASE current_setting('synchronous_commit')"
-    " WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END",
-    "usual": "NULL",
-    "later": "set_config('synchronous_commit', 'off', true)",
-}
-"""Expressions whose effect ends with their transaction."""
 
 _MAX_FOLDED: Final = 16
 """A larger commit seldom comes twice in the same shape, so its plan is not worth keeping."""
 
 
-def in_turn(lease: Lease, number: int, batch: Batch, flush: Flush) -> Statement:
+def syncing(sync: bool) -> str:
+    """An expression that, if ``sync``, makes its transaction wait for the disk."""
+    # A server that is set to commit lazily is overruled; a stricter setting is left as it is.
+    overrule = "WHEN 'off' THEN set_config('synchronous_commit', 'on', true)"
+    return f"CASE current_setting('synchronous_commit') {overrule} END" if sync else "NULL"
+
+
+def in_turn(lease: Lease, number: int, batch: Batch, sync: bool) -> Statement:
     """Several statements for one message, which the server runs as one transaction."""
-    fence = f"SELECT noetic_fence(?, ?, ?), {FLUSHES[flush]}", (lease.key, lease.token, number)
+    fence = f"SELECT noetic_fence(?, ?, ?), {syncing(sync)}", (lease.key, lease.token, number)
     statements = [fence, *batch.statements(lease.key)]
     sql = "; ".join([text for text, _ in statements])
     return sql, [value for _, values in statements for value in values]
 
 
-def folded(lease: Lease, number: int, batch: Batch, flush: Flush) -> Statement | None:
+def folded(lease: Lease, number: int, batch: Batch, sync: bool) -> Statement | None:
     """The same as a single statement, which can be prepared, if the batch allows that."""
     if batch.in_order or len(batch.changes) > _MAX_FOLDED:
         return None
     columns, run_values = batch.run_columns or ("", ())
     values = [*run_values, lease.key, lease.token, number - 1]
-    for _, more in batch.changes:
+    # The server runs the parts of a WITH last first. This way it locks rows as `in_turn` does.
+    changes = batch.changes[::-1]
+    for _, more in changes:
         values += more
-    return _fold(flush, columns, *[text for text, _ in batch.changes]), values
+    return _fold(sync, columns, *[text for text, _ in changes]), values
 
 
 @functools.lru_cache(maxsize=256)
-def _fold(flush: Flush, columns: str, *changes: str) -> str:
+def _fold(sync: bool, columns: str, *changes: str) -> str:
     assignments = ", ".join(filter(None, ["commits = commits + 1", columns]))
     fence = f"UPDATE noetic_runs SET {assignments} WHERE id = ? AND token = ? AND commits = ?"
     parts = "".join(f", change_{number} AS ({text})" for number, text in enumerate(changes))
     # A call costs more than the update, so the function is here only to raise: there is no run 0.
     refusal = "SELECT noetic_fence(0, 0, 0) WHERE NOT EXISTS (SELECT FROM fence)"
-    return f"WITH fence AS ({fence} RETURNING 1){parts} SELECT ({refusal}), {FLUSHES[flush]}"
+    return f"WITH fence AS ({fence} RETURNING 1){parts} SELECT ({refusal}), {syncing(sync)}"

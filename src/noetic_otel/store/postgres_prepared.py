@@ -12,6 +12,7 @@ import itertools
 import operator
 import re
 import struct
+import threading
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, Final, NamedTuple
 from weakref import WeakKeyDictionary
@@ -75,13 +76,12 @@ class PreparedStatements:
                 if len(session.names) >= MAX_PREPARED:
                     return None
                 wire.send_prepare(prepared.name, prepared.text, prepared.types)
-                _result(connection)
+                _checked(_wait(connection))
                 session.names.add(prepared.name)
             session.uses += 1
             if session.uses % REPLAN_EVERY == 0:
                 execute(connection, "DISCARD PLANS")
-            wire.send_query_prepared(prepared.name, binary, [1] * len(binary))
-            return _result(connection)
+            return _checked(_use(connection, prepared.name, binary))
         except (DuplicatePreparedStatement, InvalidSqlStatementName):
             self._kept = False
             return None
@@ -107,14 +107,27 @@ def _describe(sql: str, types: tuple[type, ...]) -> _Prepared | None:
     return _Prepared(f"noetic_{name}".encode(), text.encode(), oids, encoders)
 
 
-def _result(connection: Connection) -> PGresult:
-    """Wait as psycopg's own cursors do, which heeds signals and cancels the query on Ctrl-C."""
-    results: list[PGresult] = connection.wait(_results(connection.pgconn))
+def _use(connection: Connection, name: bytes, binary: list[bytes]) -> list[PGresult]:
+    wire, formats, main = connection.pgconn, [1] * len(binary), threading.main_thread()
+    # The native id tells a thread from a greenlet that passes for one.
+    if threading.get_ident() != main.ident and threading.get_native_id() != main.native_id:
+        # No signal is handled here, so it can wait inside libpq, and give up the GIL only once.
+        return [wire.exec_prepared(name, binary, formats)]
+    wire.send_query_prepared(name, binary, formats)
+    return _wait(connection)
+
+
+def _checked(results: list[PGresult]) -> PGresult:
     # A commit can fail after its statement has given rows.
     for result in results:
         if result.status == ExecStatus.FATAL_ERROR:
             raise error_from_result(result)
     return results[0]
+
+
+def _wait(connection: Connection) -> list[PGresult]:
+    """Wait as psycopg's own cursors do, which heeds signals and cancels the query on Ctrl-C."""
+    return connection.wait(_results(connection.pgconn))
 
 
 def _results(wire: PGconn) -> Generator[Wait, Any, list[PGresult]]:

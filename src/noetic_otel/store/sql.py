@@ -43,6 +43,7 @@ class SqlStore:
         self.location = database.location
         self.digest_key = database.digest_key
         self.remote = database.remote
+        self.lease_seconds = database.lease_seconds
         self.leases = leases = Leases(database)
         self.outbox: Outbox = SqlOutbox(database, leases)
 

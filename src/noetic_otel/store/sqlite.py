@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import sqlite3
 import threading
@@ -45,6 +46,7 @@ _SMALLEST_DATABASE = 512
 
 class SqliteDatabase:
     remote = False
+    lease_seconds = math.inf
     lock_rows = lock_free_rows = ""
 
     def __init__(self, location: str, durability: Durability, create: bool) -> None:
@@ -85,7 +87,7 @@ class SqliteDatabase:
     def apply(self, lease: Lease, number: int, batch: Batch) -> None:
         # This is `write` by hand: its generators and closure would add a tenth to a commit.
         self._refuse_reentry()
-        sync = batch.flush == "always"
+        sync = batch.sync
         with self._lock:
             try:
                 execute = (self._connection or self._connect()).cursor().execute

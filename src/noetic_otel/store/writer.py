@@ -13,7 +13,6 @@ from noetic_otel.store.database import (
     Database,
     Lease,
     Process,
-    Rewound,
     Statement,
     lease_lost,
     reentered,
@@ -28,8 +27,6 @@ from noetic_otel.store.rows import (
     pack_text,
 )
 from noetic_otel.store.schema import key_range
-
-_MAX_UNFLUSHED = 32
 
 _REPLACE = "ON CONFLICT (id) DO UPDATE SET crc = excluded.crc, data = excluded.data"
 _PUT_START = (
@@ -67,8 +64,6 @@ class SqlWriter:
         self._heeded = (nudges, time.time())
         self._span_count: int | None = span_count
         self._commits = 0
-        self._unflushed: list[Batch] = []
-        """The commits since the last one that waited for the disk."""
         # Knowing each path's key spares the table an index, and each commit a page.
         self._start_keys: dict[str, int] | None = {} if is_new(run, lease.token) else None
         self._next_start = self._base
@@ -110,10 +105,15 @@ class SqlWriter:
                 with self._database.read() as query:
                     self._span_count = span_rows.count(query, self.lease.key)
             span_count = self._span_count
-            batch = self._batch(commit, span_count)
+            batch = Batch(self._changes(commit, span_count), commit.sync)
+            if commit.run is not None:
+                batch.run_columns = self._run_columns(commit.run)
+            if commit.requests:
+                batch.in_order = [_put_request(request) for request in commit.requests]
             # Unknown until `apply` returns: a KeyboardInterrupt may come just after its COMMIT.
             self._span_count = None
-            self._apply(batch)
+            self._database.apply(self.lease, self._commits + 1, batch)
+            self._commits += 1
             self._span_count = span_count + len(commit.spans)
             for path in commit.forgotten:
                 self._keys_of_starts().pop(path, None)
@@ -124,20 +124,10 @@ class SqlWriter:
         if not released:
             self._on_release(self.lease)
 
-    def _batch(self, commit: Commit, span_count: int) -> Batch:
-        batch = Batch(self._changes(commit, span_count), "always" if commit.sync else "usual")
-        if commit.run is not None:
-            batch.run_columns = self._run_columns(commit.run)
-        if commit.requests:
-            batch.in_order = [_put_request(request) for request in commit.requests]
-        if self._database.remote and len(self._unflushed) < _MAX_UNFLUSHED and _only_begins(commit):
-            batch.flush = "later"
-        return batch
-
     def _changes(self, commit: Commit, span_count: int) -> list[Statement]:
         """For each row, only the last thing that the commit does to it."""
         base = self._base
-        changes: dict[tuple[str, int | str], Statement] = {}
+        changes: dict[tuple[str, int], Statement] = {}
         keys = self._keys_of_starts() if commit.starts or commit.forgotten else {}
         for start in commit.starts:
             # If the commit fails the key stays reserved, which does no harm.
@@ -170,34 +160,12 @@ class SqlWriter:
         for span in commit.spans:
             changes["spans", key] = _ADD_SPAN, (key, *pack_text(span))
             key += 1
-        if commit.values:
-            for name, value in sorted(commit.values.items()):
-                changes["values", name] = put_value(name, value)
         statements = list(changes.values())
-        if commit.lines:
+        if commit.lines or commit.values:
             statements += map(append_line, commit.lines)
+            # Runs share these rows, and would deadlock if they locked them in different orders.
+            statements += (put_value(name, value) for name, value in sorted(commit.values.items()))
         return statements
-
-    def _apply(self, batch: Batch) -> None:
-        """Commit, after writing again whatever a crash of the database has taken back."""
-        apply, unflushed = self._database.apply, self._unflushed
-        missing = 0
-        while True:
-            try:
-                while missing:
-                    apply(self.lease, self._commits + 1 - missing, unflushed[-missing])
-                    missing -= 1
-                apply(self.lease, self._commits + 1, batch)
-                break
-            except Rewound as rewound:
-                missing = self._commits - rewound.commits
-                if missing > len(unflushed):
-                    raise lease_lost(self.lease, "the database has lost some of it") from None
-        self._commits += 1
-        if batch.flush == "later":
-            unflushed.append(batch)
-        else:
-            unflushed.clear()
 
     def _run_columns(self, run: Run) -> Statement:
         values = (run.name, run.status, run.updated_at, int(run.sampled), *pack_text(run))
@@ -216,14 +184,6 @@ class SqlWriter:
             self._next_start = rows[-1][0] + 1
         self._start_keys = {name_text(path): key for key, path in rows}
         return self._start_keys
-
-
-def _only_begins(commit: Commit) -> bool:
-    """Whether it holds nothing but open spans, and start rows that are no side effect's marker.
-
-    None of that is exported or replayed, so losing it with its process repeats no finished work.
-    """
-    return commit == Commit(starts=commit.starts, opened=commit.opened)
 
 
 def is_new(run: Run, token: int) -> bool:
