@@ -151,18 +151,6 @@ def waits_then_ships() -> Order:
     return ship("tea")
 
 
-@step(idempotent=False)
-async def ship_async(item: str) -> Order:
-    note("shipped")
-    return Order(item, 1)
-
-
-@step
-async def waits_then_ships_async() -> Order:
-    await hold_async()
-    return await ship_async("tea")
-
-
 @step
 async def wait_apart(_: int) -> int:
     return await wait_async()

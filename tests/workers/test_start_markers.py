@@ -13,13 +13,14 @@ from noetic_otel import RunPaused, Runtime, StoreError
 from tests.operate import jobs
 from tests.support.command import command
 from tests.support.processes import wait_until
+from tests.workers import shipping
 
 pytestmark = [
     pytest.mark.postgres,
-    pytest.mark.parametrize("root", [jobs.waits_then_ships, jobs.waits_then_ships_async]),
+    pytest.mark.parametrize("root", [shipping.order, shipping.order_async]),
 ]
 
-JOBS = "tests.operate.jobs"
+JOBS = shipping.__name__
 LOCK = "SELECT 1 FROM noetic_runs FOR UPDATE"
 LEASE = 1.0
 
@@ -27,6 +28,7 @@ LEASE = 1.0
 @pytest.fixture
 def store(postgres_url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NOETIC_POOL_SIZE", "1")
     return postgres_url
 
 
@@ -57,7 +59,7 @@ def held_up(postgres, store, *, in_confirming):
 def test_a_worker_that_freezes_there_does_not_go_on_to_the_side_effect(
     processes, runtime, store, postgres, root, in_confirming
 ):
-    env = {"NOETIC_STORE": store, "NOETIC_LEASE_SECONDS": str(LEASE)}
+    env = {"NOETIC_STORE": store, "NOETIC_LEASE_SECONDS": str(LEASE), "NOETIC_POOL_SIZE": "1"}
     submitted = runtime.submit(root, run_id="job")
     frozen = processes.command("worker", JOBS, env=env)
     with held_up(postgres, store, in_confirming=in_confirming):
@@ -66,7 +68,7 @@ def test_a_worker_that_freezes_there_does_not_go_on_to_the_side_effect(
     with pytest.raises(RunPaused) as paused:
         submitted.result_sync(60)
     assert command("resolve", *paused.value.request_ids, "--rerun", "--store", store).status == 0
-    assert submitted.result_sync(60) == jobs.Order("tea", 1)
+    assert submitted.result_sync(60) == "on its way"
 
     frozen.send_signal(signal.SIGCONT)
     wait_until(lambda: "lease_lost" in frozen.said())
@@ -89,4 +91,4 @@ def test_a_step_that_could_not_confirm_its_lease_is_not_in_doubt(
         with pytest.raises(StoreError):
             attempt.result()
         assert "shipped" not in jobs.notes()
-        assert runtime.run_sync(root, run_id="job") == jobs.Order("tea", 1)
+        assert runtime.run_sync(root, run_id="job") == "on its way"

@@ -1,0 +1,37 @@
+"""Runs that wait to be told to go, and then have one side effect."""
+
+from noetic_otel import step
+from noetic_otel.runtime.frame import current_frame
+from tests.operate.jobs import hold, hold_async, note
+
+
+def commit_nothing():
+    """Prepares the statement that confirms a lease, so that its next use is a single message."""
+    attempt = current_frame().attempt
+    with attempt.journal.lock:
+        attempt.commit()
+
+
+@step(idempotent=False)
+def ship() -> str:
+    note("shipped")
+    return "on its way"
+
+
+@step(idempotent=False)
+async def ship_async() -> str:
+    return ship.__wrapped__()
+
+
+@step
+def order() -> str:
+    commit_nothing()
+    hold()
+    return ship()
+
+
+@step
+async def order_async() -> str:
+    commit_nothing()
+    await hold_async()
+    return await ship_async()
