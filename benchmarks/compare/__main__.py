@@ -32,8 +32,9 @@ def compare(bench: Bench, row: rows.Row, options: argparse.Namespace) -> dict[st
         who.label: {"usual": [], "large": []} for who in row.contenders
     }
     # The large trials lie in the middle, between those that they are compared with.
-    first_large = (options.rounds - large_rounds) // 2
-    for number in range(options.rounds):
+    rounds = options.rounds * row.repeats
+    first_large = (rounds - large_rounds) // 2
+    for number in range(rounds):
         turn = number % len(row.contenders)
         for who in row.contenders[turn:] + row.contenders[:turn]:
             samples[who.label]["usual"].append(bench.measure(who, row.size, settings))

@@ -34,6 +34,8 @@ class Row:
     large_rounds: int = 3
     """How often it is also measured at ten times the size."""
     postgres: bool = False
+    repeats: int = 1
+    """Multiplies the rounds, for a short trial whose times scatter widely."""
 
 
 def ours(job: str, goal: float | None, note: str = "", **settings: Any) -> Contender:
@@ -114,11 +116,11 @@ ROWS = {
     ),
     "postgres-threads": Row(
         "A step on PostgreSQL, 8 runs in threads", "step", 800, _on_postgres("many_runs"),
-        {"runs": 8}, large_rounds=0, postgres=True,
+        {"runs": 8}, large_rounds=0, postgres=True, repeats=3,
     ),
     "postgres-async": Row(
         "A step on PostgreSQL, 8 async runs", "step", 800, _on_postgres("many_async_runs"),
-        {"runs": 8}, large_rounds=0, postgres=True,
+        {"runs": 8}, large_rounds=0, postgres=True, repeats=3,
     ),
     "postgres": Row(
         "A step on PostgreSQL, one run", "step", 500, _on_postgres("many_runs"), postgres=True,
