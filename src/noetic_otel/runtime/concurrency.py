@@ -4,42 +4,22 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import contextvars
 import math
 import sys
 import threading
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 import anyio
 import anyio.from_thread
 from anyio.lowlevel import RunVar
 
+from noetic_otel.runtime import store_threads
+from noetic_otel.runtime.store_threads import Uncancellable
+
 T = TypeVar("T")
 
-_STORE_THREADS = 8
-"""For each event loop, and not its own: a program may fill those with waits for async steps."""
-_executors: WeakKeyDictionary[asyncio.AbstractEventLoop, ThreadPoolExecutor] = WeakKeyDictionary()
 _trio_limiter: RunVar[anyio.CapacityLimiter] = RunVar("noetic_otel.store_threads")
-
-
-def _executor_of(loop: asyncio.AbstractEventLoop) -> ThreadPoolExecutor:
-    if (executor := _executors.get(loop)) is None:
-        # An executor's threads end once nothing refers to it.
-        for reference in _executors.keyrefs():
-            if (other := reference()) is not None and other.is_closed():
-                _executors.pop(other, None)
-        executor = _executors[loop] = ThreadPoolExecutor(_STORE_THREADS, "noetic-store")
-    return executor
-
-
-class _Uncancellable(asyncio.Future[None]):
-    """A task that is cancelled while it awaits this hears of that once this is done."""
-
-    def cancel(self, msg: Any = None) -> bool:
-        return False
 
 
 def _trio_task() -> Any:
@@ -139,7 +119,7 @@ class Shield:
     async def run(self, work: Callable[[], Awaitable[T]]) -> T:
         if asyncio._get_running_loop() is not None:
             task = asyncio.ensure_future(work())
-            ended = _Uncancellable()
+            ended = Uncancellable()
             task.add_done_callback(lambda _: ended.set_result(None))
             await self._see_through(ended)
             return task.result()
@@ -150,18 +130,16 @@ class Shield:
     async def in_thread(self, work: Callable[..., T], *args: Any) -> T:
         loop = asyncio._get_running_loop()
         if loop is not None:
-            job = _executor_of(loop).submit(contextvars.copy_context().run, work, *args)
-            ended, soon = _Uncancellable(), loop_caller()
-            job.add_done_callback(lambda _: soon(lambda: ended.set_result(None)))
-            await self._see_through(ended)
-            return job.result()
+            job = store_threads.start(loop, work, *args)
+            await self._see_through(job.ended)
+            return job.result()  # type: ignore[no-any-return]
         if (limiter := _trio_limiter.get(None)) is None:
-            _trio_limiter.set(limiter := anyio.CapacityLimiter(_STORE_THREADS))
+            _trio_limiter.set(limiter := anyio.CapacityLimiter(store_threads.THREADS))
         with anyio.CancelScope(shield=True):
             return await anyio.to_thread.run_sync(work, *args, limiter=limiter)
         raise AssertionError("nothing cancels a shielded scope")
 
-    async def _see_through(self, ended: _Uncancellable) -> None:
+    async def _see_through(self, ended: Uncancellable) -> None:
         with anyio.CancelScope(shield=True):
             try:
                 await ended

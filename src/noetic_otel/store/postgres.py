@@ -24,10 +24,20 @@ from noetic_otel.store.database import (
     store_not_found,
 )
 from noetic_otel.store.heartbeat import Heartbeat
-from noetic_otel.store.postgres_commits import FENCE_FUNCTION, FENCED, folded, in_turn, syncing
-from noetic_otel.store.postgres_driver import Connection, Server, execute, setting
+from noetic_otel.store.postgres_commits import (
+    FENCE_FUNCTION,
+    FENCED,
+    Numbered,
+    can_share,
+    folded,
+    in_turn,
+    shared,
+    syncing,
+)
+from noetic_otel.store.postgres_driver import Connection, Server, execute, hears_signals, setting
 from noetic_otel.store.postgres_pool import Pool
 from noetic_otel.store.postgres_prepared import PreparedStatements, rows_of
+from noetic_otel.store.postgres_sharing import Sharing, Ticket
 from noetic_otel.store.protocol import Durability
 
 T = TypeVar("T")
@@ -81,13 +91,8 @@ class PostgresDatabase:
         atexit.register(self.close)
 
     def select(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
-        def send(connection: Connection) -> list[Any]:
-            if (result := self._prepared.run(connection, sql, parameters)) is None:
-                return execute(connection, sql, parameters)
-            return rows_of(result, connection)
-
         try:
-            connection, rows = self._first(send)
+            connection, rows = self._first(lambda it: self._rows(it, sql, parameters))
         except _DRIVER_ERRORS as error:
             raise self._server.translate(error) from None
         self._pool().give_back(connection)
@@ -104,32 +109,19 @@ class PostgresDatabase:
         return self._transaction(f"BEGIN ISOLATION LEVEL READ COMMITTED; {synced}")
 
     def apply(self, lease: Lease, number: int, batch: Batch) -> None:
-        """One message, which the server runs as one transaction: a single round trip.
-
-        The fence admits each number once, so sending it again after a lost reply is safe.
-        """
-        sync = batch.sync or self._full
-
-        def send(connection: Connection) -> None:
-            statement = folded(lease, number, batch, sync)
-            if statement is None or self._prepared.run(connection, *statement) is None:
-                execute(connection, *in_turn(lease, number, batch, sync))
-
-        cuts: list[psycopg.Error] = []
-        try:
-            connection, _ = self._first(send, cuts)
-        except _DRIVER_ERRORS as error:
-            fenced = getattr(error, "sqlstate", None) == FENCED
-            if not cuts:
-                raise lease_lost(lease) if fenced else self._server.translate(error) from None
-            if fenced:
-                with suppress(StoreError):
-                    state = "SELECT token, commits FROM noetic_runs WHERE id = ?"
-                    if self.select(state, (lease.key,)) == [(lease.token, number)]:
-                        return
-            why = "the connection was lost, and it is not known whether a commit took effect"
-            raise lease_lost(lease, why) from None
-        self._pool().give_back(connection)
+        ticket = Ticket(Numbered(lease, number, batch, batch.sync or self._full))
+        sharing = self._pool().sharing
+        if hears_signals() or not can_share(batch):
+            self._commit(ticket)
+        elif sharing.wait_for_turn(ticket):
+            succeeded = False
+            try:
+                self._commit(ticket, sharing)
+                succeeded = True
+            finally:
+                sharing.finish(ticket, succeeded=succeeded)
+        elif not ticket.stored:
+            self._commit(ticket)
 
     def lock_name(self, query: Query, name: str) -> None:
         query(f"SELECT pg_advisory_xact_lock({_LOCK_SPACE}, hashtext(?))", (name,))
@@ -155,6 +147,51 @@ class PostgresDatabase:
         self._heartbeat.close()
         if (pool := self._pools.get(Process.id)) is not None:
             pool.close()
+
+    def _commit(self, ticket: Ticket, sharing: Sharing | None = None) -> None:
+        """One message, which the server runs as one transaction: a single round trip.
+
+        The fence admits each number once, so sending it again after a lost reply is safe.
+        """
+        commit, lease = ticket.commit, ticket.commit.lease
+
+        def send(connection: Connection) -> None:
+            if sharing is not None:
+                sharing.send_with_others(ticket, lambda group: self._share(connection, group))
+            if not ticket.stored:
+                statement = folded(commit)
+                if statement is None or self._prepared.run(connection, *statement) is None:
+                    execute(connection, *in_turn(commit))
+
+        cuts: list[psycopg.Error] = []
+        try:
+            connection, _ = self._first(send, cuts)
+        except _DRIVER_ERRORS as error:
+            fenced = getattr(error, "sqlstate", None) == FENCED
+            if not cuts and ticket.stored is not None:
+                raise lease_lost(lease) if fenced else self._server.translate(error) from None
+            if fenced:
+                with suppress(StoreError):
+                    state = "SELECT token, commits FROM noetic_runs WHERE id = ?"
+                    if self.select(state, (lease.key,)) == [(lease.token, commit.number)]:
+                        return
+            why = "the connection was lost, and it is not known whether a commit took effect"
+            raise lease_lost(lease, why) from None
+        self._pool().give_back(connection)
+
+    def _share(self, connection: Connection, commits: list[Numbered]) -> list[int]:
+        try:
+            return [key for key, _ in self._rows(connection, *shared(commits))]
+        except psycopg.Error:
+            if connection.broken:
+                raise
+            # Each commit now goes alone, so only the one at fault gets the error.
+            return []
+
+    def _rows(self, connection: Connection, sql: str, parameters: Sequence[Any]) -> list[Any]:
+        if (result := self._prepared.run(connection, sql, parameters)) is None:
+            return execute(connection, sql, parameters)
+        return rows_of(result, connection)
 
     def _pool(self) -> Pool:
         pool = self._pools.get(Process.id)

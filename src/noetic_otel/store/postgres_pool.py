@@ -15,6 +15,7 @@ import psycopg
 from psycopg_pool import ConnectionPool
 
 from noetic_otel.store.postgres_driver import Connection, Server
+from noetic_otel.store.postgres_sharing import Sharing
 
 _KEEP_SECONDS: Final = 60.0
 """This often a connection goes back all the same, so that the pool can retire an old one."""
@@ -32,6 +33,7 @@ class Pool:
             # Callers ask again and again, so the pool's own back-off need never grow.
             reconnect_timeout=1,
         )
+        self.sharing = Sharing(size)
         self._lock = threading.RLock()
         self._in_hand: Connection | None = None
         self._keep_until = 0.0

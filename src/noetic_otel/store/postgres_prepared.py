@@ -12,7 +12,6 @@ import itertools
 import operator
 import re
 import struct
-import threading
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, Final, NamedTuple
 from weakref import WeakKeyDictionary
@@ -23,12 +22,26 @@ from psycopg.pq import ExecStatus
 from psycopg.pq.abc import PGconn, PGresult
 from psycopg.waiting import Wait
 
-from noetic_otel.store.postgres_driver import Connection, execute
+from noetic_otel.store.postgres_driver import Blobs, Connection, Integers, execute, hears_signals
 
 MAX_PREPARED: Final = 64
 """For each connection, since the server keeps their plans in that session's memory."""
 REPLAN_EVERY: Final = 1000
 """A plan that was made while a table was small reads all of it, however the table then grows."""
+
+_array_head = struct.Struct(">5i").pack
+"""Dimensions, whether any item is null, the items' type, their number, and the first index."""
+_sized_integer = struct.Struct(">iq").pack
+
+
+def _pack_integers(items: Integers) -> bytes:
+    return b"".join([_array_head(1, 0, 20, len(items), 1), *[_sized_integer(8, n) for n in items]])
+
+
+def _pack_blobs(items: Blobs) -> bytes:
+    sized = [len(item).to_bytes(4) + item for item in items]
+    return b"".join([_array_head(1, 0, 17, len(items), 1), *sized])
+
 
 _TYPES: Final[dict[type, tuple[int, Callable[[Any], bytes]]]] = {
     int: (20, struct.Struct(">q").pack),
@@ -36,6 +49,8 @@ _TYPES: Final[dict[type, tuple[int, Callable[[Any], bytes]]]] = {
     str: (25, str.encode),
     bytes: (17, bytes),
     bytearray: (17, bytes),
+    Integers: (1016, _pack_integers),
+    Blobs: (1001, _pack_blobs),
 }
 """The server's number for each type, and its binary form."""
 
@@ -108,10 +123,9 @@ def _describe(sql: str, types: tuple[type, ...]) -> _Prepared | None:
 
 
 def _use(connection: Connection, name: bytes, binary: list[bytes]) -> list[PGresult]:
-    wire, formats, main = connection.pgconn, [1] * len(binary), threading.main_thread()
-    # The native id tells a thread from a greenlet that passes for one.
-    if threading.get_ident() != main.ident and threading.get_native_id() != main.native_id:
-        # No signal is handled here, so it can wait inside libpq, and give up the GIL only once.
+    wire, formats = connection.pgconn, [1] * len(binary)
+    if not hears_signals():
+        # Waiting inside libpq gives up the GIL only once.
         return [wire.exec_prepared(name, binary, formats)]
     wire.send_query_prepared(name, binary, formats)
     return _wait(connection)
