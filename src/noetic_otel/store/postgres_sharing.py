@@ -27,6 +27,8 @@ CARRIED_SECONDS: Final = 1.0
 _PREPARING_SECONDS: Final = 250e-6
 """About the CPU time that a commit costs a busy process, if its steps do nothing."""
 _FEWEST_UNDER_WAY: Final = 3
+_FULL_GROUP: Final = 4
+"""So many go without further waiting, if they are no fewer than those under way."""
 _FORGETTING: Final = 1.0005
 """Lets the quickest round trip be forgotten, in case the server has moved."""
 
@@ -107,5 +109,8 @@ class Sharing:
     def _is_crowded(self) -> bool:
         recently = time.monotonic() - PATIENCE_SECONDS
         sizes = [size for began, size in list(self._under_way.values()) if began > recently]
-        enough = max(_FEWEST_UNDER_WAY, self._quickest / _PREPARING_SECONDS)
-        return sum(sizes) >= enough or len(sizes) >= self._connections
+        if len(sizes) >= self._connections:
+            return True
+        under_way = sum(sizes)
+        is_busy = under_way >= max(_FEWEST_UNDER_WAY, self._quickest / _PREPARING_SECONDS)
+        return is_busy and len(self._waiting) < max(_FULL_GROUP, under_way)
