@@ -68,7 +68,7 @@ class TestThroughAPooler(StoreConformance):
 
 
 def test_two_runtimes_that_share_the_sessions_finish_their_runs(pooled_url):
-    with Runtime(pooled_url) as one, Runtime(pooled_url) as two, ThreadPoolExecutor(4) as threads:
+    with Runtime(pooled_url) as one, Runtime(pooled_url) as two, ThreadPoolExecutor(12) as threads:
 
         def run(number):
             return (one, two)[number % 2].run_sync(jobs.tick, number, run_id=f"run-{number}")
