@@ -37,10 +37,12 @@ class Fleet:
 
     def _start(self):
         # With no shared temporary folder it is as if on another machine: only its lease tells.
-        own = self._processes.folder / f"machine-{next(self._numbers)}"
+        number = next(self._numbers)
+        own = self._processes.folder / f"machine-{number}"
         own.mkdir()
         flags = "--max-entries", 4, "--concurrency", 4, "--drain", 0.1
-        env = self._env | {"TMPDIR": str(own)}
+        # With one connection, even so few runs have their commits share statements.
+        env = self._env | {"TMPDIR": str(own), "NOETIC_POOL_SIZE": "8" if number % 2 else "1"}
         return self._processes.command("worker", "benchmarks.chaos_jobs", *flags, env=env)
 
     def replace(self, index, number):
