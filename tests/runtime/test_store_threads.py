@@ -3,6 +3,8 @@
 import asyncio
 import contextvars
 import gc
+import subprocess
+import sys
 import threading
 import weakref
 
@@ -86,3 +88,44 @@ def test_a_cancellation_waits_for_the_job():
 
     asyncio.run(main())
     assert order == ["cancelled", "stored"]
+
+
+def test_a_lost_call_to_the_loop_strands_no_later_job(monkeypatch):
+    async def main():
+        swallowed = threading.Event()
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                asyncio.get_running_loop(), "call_soon_threadsafe", lambda _: swallowed.set()
+            )
+            first = asyncio.create_task(in_thread(int))
+            await asyncio.sleep(0)
+            swallowed.wait(30)
+        second = asyncio.create_task(in_thread(int, "2"))
+        await asyncio.wait([second], timeout=30)
+        return first.result(), second.result()
+
+    assert asyncio.run(main()) == (0, 2)
+
+
+LEAVING = """
+import asyncio, atexit, threading, time
+from noetic_otel.runtime.concurrency import Shield
+
+began = threading.Event()
+
+def commit():
+    began.set()
+    time.sleep(0.3)
+    print("stored")
+
+threading.Thread(target=asyncio.run, args=(Shield().in_thread(commit),), daemon=True).start()
+began.wait()
+atexit.register(print, "closed")
+"""
+
+
+def test_a_job_under_way_ends_before_the_stores_close_at_exit():
+    done = subprocess.run(
+        [sys.executable, "-c", LEAVING], capture_output=True, text=True, timeout=60
+    )
+    assert (done.stdout.split(), done.stderr) == (["stored", "closed"], "")

@@ -242,6 +242,35 @@ def test_a_stalled_sender_is_not_waited_for_and_repeats_nothing(crowd, monkeypat
     assert crowd.spans() == [expected[0], expected[1] + ids(later), expected[2]]
 
 
+def test_a_servers_timeout_ends_no_lease(gather, postgres, postgres_url, monkeypatch):
+    crowd = gather(f"{postgres_url}%20-clock_timeout%3D200ms")
+    share, failed_alone = crowd.store.database._share, threading.Semaphore(0)
+    await_outcome = postgres_sharing.Ticket.await_outcome
+
+    def impatient(ticket, seconds):
+        if seconds == backend.RECONNECT_SECONDS:
+            failed_alone.release()
+            await_outcome(ticket, seconds)
+
+    def slow(*arguments):
+        for ticket in crowd.tickets:
+            ticket.news.put(None)
+        failed_alone.acquire(timeout=5), failed_alone.acquire(timeout=5)
+        return share(*arguments)
+
+    monkeypatch.setattr(postgres_sharing.Ticket, "await_outcome", impatient)
+    monkeypatch.setattr(crowd.store.database, "_share", slow)
+    commits, expected = one_span_each()
+    with psycopg.connect(postgres_url) as rival:
+        rival.execute("LOCK noetic_spans IN SHARE MODE")
+        for future in crowd.send(commits):
+            with pytest.raises(StoreError, match="lock timeout"):
+                future.result(30)
+    for writer, commit in zip(crowd.writers, commits, strict=True):
+        writer.commit(commit)
+    assert crowd.spans() == expected
+
+
 @pytest.mark.parametrize("has_marker", [True, False])
 def test_one_marker_makes_a_lazy_server_flush(gather, postgres, postgres_url, has_marker):
     crowd = gather(f"{postgres_url}%20-csynchronous_commit%3Doff")

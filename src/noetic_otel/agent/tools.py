@@ -25,6 +25,7 @@ from noetic_otel.models.events import TokenUsage
 from noetic_otel.models.messages import Message
 from noetic_otel.models.protocol import ToolSpec
 from noetic_otel.models.schema import to_json
+from noetic_otel.runtime import marker
 from noetic_otel.runtime.checks import require_name
 from noetic_otel.runtime.concurrency import current_task
 from noetic_otel.runtime.current import RunContext
@@ -286,6 +287,8 @@ class Tool:
         frame = context._frame
         if frame is None:
             return self._run_sync(arguments, context)
+        # It may have waited long for this thread.
+        marker.confirm(frame)
         # The thread stands in for the step's own task, so its children are not concurrent ones.
         task, frame.task = frame.task, current_task()
         try:

@@ -116,7 +116,7 @@ def dispatch_sync(parent: Frame, call: Call, body: Callable[[Frame], T]) -> T:
     if isinstance(frame, Served):
         return frame.value  # type: ignore[no-any-return]
     try:
-        while frame.marker is not None and marker.needs_confirming(frame):
+        if frame.marker is not None:
             marker.confirm(frame)
         with Inside(frame):
             value = body(frame) if call.step.retry is None else _tries_sync(frame, body)
@@ -147,8 +147,7 @@ def _heed_cancellation(parent: Frame) -> None:
 
 async def _guarded(frame: Frame, call: Call, body: Callable[[Frame], Awaitable[T]]) -> T:
     frame.task = current_task()
-    while marker.needs_confirming(frame):
-        await frame.off_loop(marker.confirm, frame)
+    await marker.confirm_async(frame)
     with Inside(frame):
         return await _tries(frame, call, body)
 

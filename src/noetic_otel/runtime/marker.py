@@ -27,35 +27,48 @@ class Marker:
     before: Unmarked
     held_at: float
     """When the run was last known to be ours: by the wall clock, which counts a suspension too."""
-    confirmations: int = 0
-
-
-def needs_confirming(frame: Frame) -> bool:
-    marker = frame.marker
-    if marker is None or marker.confirmations >= _MAX_CONFIRMATIONS:
-        return False
-    # The storage protocol does not ask a back end for this, since not all have leases.
-    lease: float = getattr(frame.attempt.runtime._store, "lease_seconds", math.inf)
-    return abs(time.time() - marker.held_at) > lease / 2
 
 
 def confirm(frame: Frame) -> None:
-    """Any commit checks the fencing token."""
-    marker, attempt = frame.marker, frame.attempt
-    assert marker is not None
-    with attempt.journal.lock:
-        marker.held_at, marker.confirmations = time.time(), marker.confirmations + 1
-        if not attempt.commit(insist=True):
-            take_back(frame, marker.before)
+    """Call this after any wait, just before the body. It raises ``Halt`` if that must not run."""
+    for _ in range(_MAX_CONFIRMATIONS):
+        if not _is_in_doubt(frame):
+            return
+        _check_token(frame)
+
+
+async def confirm_async(frame: Frame) -> None:
+    for _ in range(_MAX_CONFIRMATIONS):
+        if not _is_in_doubt(frame):
+            return
+        await frame.off_loop(_check_token, frame)
 
 
 def take_back(frame: Frame, before: Unmarked) -> NoReturn:
     """Stop at a failed commit. The body never began, and a later commit must store that."""
     attempt, start = frame.attempt, frame.node.start
-    failure = attempt.journal.failure
-    assert start is not None and failure is not None
+    assert start is not None
+    if (failure := attempt.journal.failure) is not None:
+        attempt.stop(failure, "failed", hard=True)
     start.fate, start.runs, start.marked, start.receipt = before
-    attempt.stop(failure, "failed", hard=True)
     halt = frame.halt()
     completion.withhold(frame, halt)
     raise halt
+
+
+def _is_in_doubt(frame: Frame) -> bool:
+    if frame.marker is None:
+        return False
+    # The storage protocol does not ask a back end for this, since not all have leases.
+    lease: float = getattr(frame.attempt.runtime._store, "lease_seconds", math.inf)
+    return frame.attempt.is_cut_off or abs(time.time() - frame.marker.held_at) > lease / 2
+
+
+def _check_token(frame: Frame) -> None:
+    """Any commit checks the fencing token."""
+    marker, attempt = frame.marker, frame.attempt
+    assert marker is not None
+    with attempt.journal.lock:
+        marker.held_at = time.time()
+        if attempt.is_cut_off or not attempt.commit(insist=True):
+            take_back(frame, marker.before)

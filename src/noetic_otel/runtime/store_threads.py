@@ -9,7 +9,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import os
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -18,6 +20,7 @@ from typing import Any, Final
 
 THREADS: Final = 8
 """The most for one loop."""
+_EXIT_SECONDS: Final = 5.0
 
 
 class Uncancellable(asyncio.Future[None]):
@@ -28,12 +31,13 @@ class Uncancellable(asyncio.Future[None]):
 
 
 class Job:
-    __slots__ = ("_args", "_context", "_error", "_value", "_work", "ended")
+    __slots__ = ("_args", "_context", "_error", "_value", "_work", "ended", "has_run")
 
     def __init__(self, work: Callable[..., Any], args: tuple[Any, ...]) -> None:
         self._context, self._work, self._args = contextvars.copy_context(), work, args
         self._value: Any = None
         self._error: BaseException | None = None
+        self.has_run = False
         self.ended = Uncancellable()
 
     def run(self) -> None:
@@ -41,6 +45,7 @@ class Job:
             self._value = self._context.run(self._work, *self._args)
         except BaseException as error:
             self._error = error
+        self.has_run = True
 
     def result(self) -> Any:
         if self._error is not None:
@@ -53,13 +58,16 @@ class _Threads:
         self._jobs: SimpleQueue[Job | None] = SimpleQueue()
         self._ended: deque[Job] = deque()
         self._loop_is_called = False
-        self._started = self._unfinished = 0
+        self._started = 0
+        self.unfinished: set[Job] = set()
 
     def start(self, job: Job) -> None:
-        if self._started < min(self._unfinished + 1, THREADS):
+        if self._started < min(len(self.unfinished) + 1, THREADS):
             threading.Thread(target=self._serve, name="noetic-store", daemon=True).start()
             self._started += 1
-        self._unfinished += 1
+        self.unfinished.add(job)
+        # A KeyboardInterrupt may have swallowed the last call.
+        self._loop_is_called = False
         self._jobs.put(job)
 
     def close(self) -> None:
@@ -81,8 +89,8 @@ class _Threads:
     def _wake_tasks(self) -> None:
         self._loop_is_called = False
         while self._ended:
-            self._unfinished -= 1
-            self._ended.popleft().ended.set_result(None)
+            self.unfinished.discard(job := self._ended.popleft())
+            job.ended.set_result(None)
 
 
 _by_loop: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Threads]
@@ -105,3 +113,21 @@ def _close_those_of_closed_loops() -> None:
         loop = reference()
         if loop is not None and loop.is_closed() and (threads := _by_loop.pop(loop, None)):
             threads.close()
+
+
+def _finish_jobs() -> None:
+    """A loop in a daemon thread may have the receipt of a side effect on its way to the store."""
+    deadline = time.monotonic() + _EXIT_SECONDS
+    for reference in _by_loop.keyrefs():
+        loop = reference()
+        threads = None if loop is None else _by_loop.get(loop)
+        for job in list(threads.unfinished) if threads else ():
+            while not job.has_run and time.monotonic() < deadline:
+                time.sleep(0.005)
+
+
+# As concurrent.futures does, so as to come before the `atexit` calls that close the stores.
+with contextlib.suppress(RuntimeError):
+    threading._register_atexit(_finish_jobs)  # type: ignore[attr-defined]
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_by_loop.clear)

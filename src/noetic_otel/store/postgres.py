@@ -168,6 +168,11 @@ class PostgresDatabase:
             connection, _ = self._first(send, cuts)
         except _DRIVER_ERRORS as error:
             fenced = getattr(error, "sqlstate", None) == FENCED
+            if not cuts and not fenced and ticket.stored is None:
+                # What held up the shared statement has failed this one, and may fail that too.
+                ticket.await_outcome(RECONNECT_SECONDS)
+            if ticket.stored:
+                return
             if not cuts and ticket.stored is not None:
                 raise lease_lost(lease) if fenced else self._server.translate(error) from None
             if fenced:
@@ -175,7 +180,8 @@ class PostgresDatabase:
                     state = "SELECT token, commits FROM noetic_runs WHERE id = ?"
                     if self.select(state, (lease.key,)) == [(lease.token, commit.number)]:
                         return
-            why = "the connection was lost, and it is not known whether a commit took effect"
+            cause = "the connection was lost" if cuts else "no answer came"
+            why = f"{cause}, and it is not known whether a commit took effect"
             raise lease_lost(lease, why) from None
         self._pool().give_back(connection)
 

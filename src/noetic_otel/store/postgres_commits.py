@@ -79,7 +79,7 @@ def _fold(sync: bool, columns: str, *changes: str) -> str:
 
 
 def can_share(batch: Batch) -> bool:
-    """Whether it is small, and writes only rows that no other run's writer touches."""
+    """Whether it writes few rows, and none that another run's writer touches."""
     if batch.run_columns or batch.in_order or len(batch.changes) > _MAX_FOLDED:
         return False
     return all(_for_many_rows(text) for text, _ in batch.changes)
@@ -88,7 +88,7 @@ def can_share(batch: Batch) -> bool:
 def shared(commits: Sequence[Numbered]) -> Statement:
     """Commits of different runs as one statement, which gives the keys of the runs that it stored.
 
-    It leaves out a commit that its fence refuses, and one that would have to wait for a lock.
+    It leaves out a commit that its fence refuses, and one whose run's row is locked.
     """
     rows: dict[str, list[Sequence[Any]]] = {}
     for commit in commits:

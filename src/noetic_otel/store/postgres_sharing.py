@@ -45,6 +45,12 @@ class Ticket:
         self.news: SimpleQueue[tuple[bool | None] | None] = SimpleQueue()
         """A value for ``stored``, from the thread that took the commit; or a call to its turn."""
 
+    def await_outcome(self, seconds: float) -> None:
+        with suppress(Empty):
+            while (news := self.news.get(timeout=seconds)) is None:
+                pass
+            (self.stored,) = news
+
 
 class Sharing:
     def __init__(self, connections: int) -> None:
@@ -64,10 +70,10 @@ class Sharing:
         if self._waiting.pop(ticket, False):
             self._under_way[ticket] = time.monotonic(), 1
             return True
-        ticket.stored = None
-        with suppress(Empty):
-            while news is None:
-                news = ticket.news.get(timeout=CARRIED_SECONDS)
+        if news is None:
+            ticket.stored = None
+            ticket.await_outcome(CARRIED_SECONDS)
+        else:
             (ticket.stored,) = news
         return False
 
