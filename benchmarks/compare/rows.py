@@ -126,7 +126,7 @@ ROWS = {
         "A step on PostgreSQL, one run", "step", 500, _on_postgres("many_runs"), postgres=True,
     ),
     "postgres-workers": Row(
-        "A step on PostgreSQL, 4 workers' short runs", "step", 4000, _on_postgres("queued_runs"),
+        "A step on PostgreSQL, 4 workers", "step", 4000, _on_postgres("queued_runs"),
         {"runs": 200}, large_rounds=0, postgres=True,
     ),
 }  # fmt: skip
