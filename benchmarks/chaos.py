@@ -50,6 +50,15 @@ class Fleet:
         self.retired.append((self.workers[index], number))
         self.workers[index] = self._start()
 
+    def renew(self):
+        """Stop every worker, wait until each has gone, and leave new ones in their places."""
+        self.check()
+        for index, worker in enumerate(self.workers):
+            wait_until(lambda worker=worker: is_working(worker))
+            self.replace(index, signal.SIGTERM)
+        for worker, _ in self.retired:
+            worker.wait(60)
+
     def check(self):
         for worker in self.workers:
             assert worker.poll() is None, f"a worker died by itself:\n{worker.said()}"
@@ -90,6 +99,8 @@ def chaos(postgres, folder, *, runs, workers, seed):
         }
         fleet = Fleet(processes, env, workers)
         faults = break_things(runtime, postgres, fleet, random.Random(seed))
+        # One that has just thawed may be inside a payment, which the bank has yet to hear of.
+        fleet.renew()
 
         # Nobody has decided about any charge yet.
         uncertain = runtime.pending()
