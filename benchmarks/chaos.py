@@ -52,12 +52,8 @@ class Fleet:
 
     def renew(self):
         """Stop every worker, wait until each has gone, and leave new ones in their places."""
-        self.check()
-        for index, worker in enumerate(self.workers):
-            wait_until(lambda worker=worker: is_working(worker))
-            self.replace(index, signal.SIGTERM)
-        for worker, _ in self.retired:
-            worker.wait(60)
+        self.stop()
+        self.workers = [self._start() for _ in self.workers]
 
     def check(self):
         for worker in self.workers:

@@ -19,18 +19,9 @@ def runtime(postgres_url, monkeypatch):
         yield runtime
 
 
-@pytest.fixture
-def take_over(postgres, postgres_url):
-    return lambda: postgres.execute("UPDATE noetic_runs SET token = token + 1", postgres_url)
-
-
-def agent_with(pay):
-    return Agent("clerk", ScriptedModel([Reply(calls=[("pay", {})]), Reply("done")]), tools=[pay])
-
-
 @pytest.mark.parametrize("is_taken", [True, False])
 def test_a_tool_that_waited_for_a_thread_begins_only_if_the_run_is_still_ours(
-    runtime, take_over, is_taken
+    runtime, postgres, postgres_url, is_taken
 ):
     paid = []
 
@@ -39,12 +30,14 @@ def test_a_tool_that_waited_for_a_thread_begins_only_if_the_run_is_still_ours(
         """Pay."""
         paid.append(1)
 
+    model = ScriptedModel([Reply(calls=[("pay", {})]), Reply("done")])
+
     async def hog(threads):
         async with threads:
             while not threads.statistics().tasks_waiting:
                 await anyio.sleep(0.01)
             if is_taken:
-                take_over()
+                postgres.execute("UPDATE noetic_runs SET token = token + 1", postgres_url)
             await anyio.sleep(LEASE * 0.6)
 
     async def main():
@@ -53,7 +46,7 @@ def test_a_tool_that_waited_for_a_thread_begins_only_if_the_run_is_still_ours(
         async with anyio.create_task_group() as group:
             group.start_soon(hog, threads)
             try:
-                return (await runtime.run(agent_with(pay), "go")).text
+                return (await runtime.run(Agent("clerk", model, tools=[pay]), "go")).text
             except RunFailure as failure:
                 return failure.kind
 

@@ -9,26 +9,10 @@ import pytest
 from noetic_otel.errors import RunFailure
 from noetic_otel.store import open_store, postgres_prepared
 from noetic_otel.store.records import Commit, Run, Start
-from tests.support.postgres import Postgres
 from tests.support.processes import wait_until
 from tests.support.stored import ids, make_span
 
 pytestmark = pytest.mark.postgres
-
-
-@pytest.fixture(scope="module")
-def postgres():
-    """A server on which nobody else's commit flushes the log."""
-    with Postgres() as server:
-        server.execute("ALTER SYSTEM SET autovacuum = off")
-        server.execute("SELECT pg_reload_conf()")
-        yield server
-
-
-@pytest.fixture(autouse=True)
-def quiet_heartbeat(monkeypatch):
-    """Each beat waits for the disk, and takes all earlier commits there with it."""
-    monkeypatch.setenv("NOETIC_LEASE_SECONDS", "3600")
 
 
 @pytest.fixture

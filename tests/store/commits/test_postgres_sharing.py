@@ -14,26 +14,11 @@ from noetic_otel.store import open_store, postgres_prepared, postgres_sharing
 from noetic_otel.store import postgres as backend
 from noetic_otel.store.records import Commit, Entry, Run, Start, Tally
 from tests.support.command import command
-from tests.support.postgres import Postgres
 from tests.support.processes import wait_until
 from tests.support.relay import Relay, marked
 from tests.support.stored import ids, make_span
 
 pytestmark = pytest.mark.postgres
-
-
-@pytest.fixture(scope="module")
-def postgres():
-    """A server on which nobody else's commit flushes the log."""
-    with Postgres() as server:
-        server.execute("ALTER SYSTEM SET autovacuum = off")
-        server.execute("SELECT pg_reload_conf()")
-        yield server
-
-
-@pytest.fixture(autouse=True)
-def quiet_heartbeat(monkeypatch):
-    monkeypatch.setenv("NOETIC_LEASE_SECONDS", "3600")
 
 
 @pytest.fixture(params=["prepared", "as text"])
