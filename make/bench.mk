@@ -7,11 +7,12 @@ PEERS := .cache/bench/venv
 bench: $(DEV) $(PEERS)/.installed postgres-server
 	$(BIN)/python -m benchmarks.compare $(ROWS)
 
-bench-scale: $(DEV)
+bench-scale: $(DEV) postgres-server
 	$(BIN)/python benchmarks/schedule.py
 	$(BIN)/python benchmarks/agent_growth.py
 	$(BIN)/python benchmarks/archive.py
 	$(BIN)/python benchmarks/spawn.py
+	$(BIN)/python -m benchmarks.waiting
 
 bench-viewer: $(DEV) chromium
 	$(BIN)/python -m benchmarks.viewer

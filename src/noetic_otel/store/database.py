@@ -67,6 +67,9 @@ class Presence(Protocol):
 
     def lives(self, holder: str, query: Query) -> bool: ...
 
+    def may_wake(self, holder: str, query: Query) -> bool:
+        """Of one that does not live: whether it has only fallen silent, for all that is known."""
+
 
 class Database(Protocol):
     location: str
@@ -100,6 +103,9 @@ class Database(Protocol):
     def lock_name(self, query: Query, name: str) -> None:
         """Wait until no other write transaction has locked this name."""
 
+    def add_index(self, name: str, definition: str) -> None:
+        """Unless it exists. ``definition`` is what follows ``ON``."""
+
     def size(self) -> int:
         """The bytes that the store takes."""
 
@@ -113,6 +119,10 @@ class Database(Protocol):
         """Give the space of deleted rows back."""
 
     def close(self) -> None: ...
+
+
+def among(column: str, values: Sequence[object]) -> str:
+    return f"({column} IN ({', '.join('?' * len(values))}))" if values else "(1 = 0)"
 
 
 def lease_lost(lease: Lease, why: str = "another writer has taken it over") -> RunFailure:

@@ -19,6 +19,7 @@ from noetic_otel.errors import StoreError
 from noetic_otel.store.database import Query
 from noetic_otel.store.postgres_driver import Connection, Server, execute
 from noetic_otel.store.presence import FilePresence
+from noetic_otel.store.schema import UNFINISHED
 
 _RENEW = (
     "INSERT INTO noetic_holders VALUES (?, clock_timestamp(), make_interval(secs => ?))"
@@ -26,6 +27,11 @@ _RENEW = (
 )
 # Nobody could renew while the server was down, so every lease starts afresh with the server.
 _EXPIRY = "GREATEST(seen_at, pg_postmaster_start_time()) + lease"
+# A holder with no row is taken for dead, so one that only fell silent stays while it has a run.
+_FORGET = (
+    f"DELETE FROM noetic_holders WHERE id = ANY (?::text[]) OR {_EXPIRY} < now() - interval '1 day'"
+    f" AND NOT EXISTS (SELECT FROM noetic_runs WHERE {UNFINISHED} AND holder = noetic_holders.id)"
+)
 
 
 class Heartbeat:
@@ -53,17 +59,23 @@ class Heartbeat:
     def lives(self, holder: str, query: Query) -> bool:
         if holder == self._me:
             return True
-        with suppress(StoreError):
-            if self._files.probe(holder) is False:
-                return False
         sql = f"SELECT 1 FROM noetic_holders WHERE id = ? AND {_EXPIRY} > clock_timestamp()"
-        return bool(query(sql, (holder,)))
+        return not self._died_here(holder) and bool(query(sql, (holder,)))
+
+    def may_wake(self, holder: str, query: Query) -> bool:
+        sql = "SELECT 1 FROM noetic_holders WHERE id = ?"
+        return not self._died_here(holder) and bool(query(sql, (holder,)))
 
     def close(self) -> None:
         if self._pid == os.getpid() and self._thread is not None:
             self._stop.set()
             self._thread.join(2)
         self._files.close()
+
+    def _died_here(self, holder: str) -> bool:
+        with suppress(StoreError):
+            return self._files.probe(holder) is False
+        return False
 
     def _enter(self) -> str:
         dead: list[str] = []
@@ -73,12 +85,7 @@ class Heartbeat:
             me = secrets.token_hex(12)
         try:
             connection = self._server.connect()
-            execute(
-                connection,
-                f"DELETE FROM noetic_holders WHERE id = ANY (?::text[]) OR {_EXPIRY} < now()"
-                " - interval '1 day'",
-                (dead,),
-            )
+            execute(connection, _FORGET, (dead,))
             execute(connection, _RENEW, (me, self._lease))
         except psycopg.Error as error:
             raise self._server.translate(error) from None

@@ -11,19 +11,14 @@ from typing import NamedTuple
 
 from noetic_otel.errors import StoreError
 from noetic_otel.store import span_rows
-from noetic_otel.store.database import Database, Lease, Query, Statement
+from noetic_otel.store.database import Database, Lease, Query
+from noetic_otel.store.queue import Queue
 from noetic_otel.store.records import Run
-from noetic_otel.store.rows import damaged, log, read_run
+from noetic_otel.store.rows import damaged, log, pack_text, read_run
 from noetic_otel.store.schema import CURRENT_KEY, UNFINISHED, require_current
 from noetic_otel.store.writer import SqlWriter, is_new
 
 _CLAIM_TRIES, _CLAIM_PAUSE_SECONDS = 50, 0.02
-_BUSY_SECONDS = 0.25
-"""While its claims succeed, a worker asks no more often than this whether another has died."""
-_RUNNABLE = """(status <> 'paused' OR nudges > heeded OR EXISTS (
-    SELECT 1 FROM noetic_requests AS request
-    WHERE request.run_id = noetic_runs.run_id AND decision IS NULL
-    AND expires_at > noetic_runs.heeded_at AND expires_at <= ?))"""
 
 
 class _Row(NamedTuple):
@@ -34,6 +29,7 @@ class _Row(NamedTuple):
     holder: str | None
     holder_name: str | None
     token: int
+    commits: int
     nudges: int
     span_count: int
     crc: int
@@ -42,7 +38,7 @@ class _Row(NamedTuple):
 
 
 _ROW = (
-    "SELECT id, run_id, holder, holder_name, token, nudges, span_count, crc, data,"
+    "SELECT id, run_id, holder, holder_name, token, commits, nudges, span_count, crc, data,"
     f" {CURRENT_KEY} FROM noetic_runs"
 )
 
@@ -57,8 +53,7 @@ class Leases:
         self._claimed: dict[str, SqlWriter] = {}
         self._unreleased: set[Lease] = set()
         """Given up while the database could not be told."""
-        self._dead: list[str] = []
-        self._busy_until = 0.0
+        self._queue = Queue(database)
 
     def acquire(self, run_id: str) -> SqlWriter:
         if (claimed := self._claimed.pop(run_id, None)) is not None:
@@ -121,11 +116,11 @@ class Leases:
     def _claim(self, names: Sequence[str], skip: Sequence[str]) -> Run | None:
         me = self._database.presence.me()
         self.finish_releases()
-        busy = time.monotonic() < self._busy_until
+        surveys = self._queue.needs_survey
         # An idle worker only reads, so its polling never queues for the write lock.
-        if not busy and not self._survey(names, skip):
+        if surveys and not self._queue.survey(names, skip):
             return None
-        where, parameters = self._claimable(names, skip)
+        where, parameters = self._queue.first(names, skip)
         with self._taking() as (query, taken):
             rows = query(f"{_ROW} {where}{self._database.lock_free_rows}", parameters)
             if rows and not self.live(query, [(row := _Row(*rows[0])).holder]):
@@ -140,37 +135,13 @@ class Leases:
                     query("UPDATE noetic_runs SET status = 'parked' WHERE id = ?", (row.key,))
                     return None
         if not taken:
-            self._busy_until = 0.0
-            if busy:
-                return self._claim(names, skip)
-            raise _Contended
-        if not busy:
-            self._busy_until = time.monotonic() + _BUSY_SECONDS
+            self._queue.strike_off()
+            if surveys:
+                raise _Contended
+            return self._claim(names, skip)
+        self._queue.strike_off(up_to=taken[0].lease.key)
         self._claimed[taken[0].run.run_id] = taken[0]
         return taken[0].run
-
-    def _survey(self, names: Sequence[str], skip: Sequence[str]) -> bool:
-        """Find out which holders are dead, and say whether any run could be claimed."""
-        with self._database.read() as query:
-            holders = [
-                holder
-                for (holder,) in query(
-                    f"SELECT DISTINCT holder FROM noetic_runs WHERE {UNFINISHED}"
-                    " AND holder IS NOT NULL"
-                )
-            ]
-            self._dead = sorted(set(holders) - self.live(query, holders))
-            where, parameters = self._claimable(names, skip)
-            return bool(query(f"SELECT id FROM noetic_runs {where}", parameters))
-
-    def _claimable(self, names: Sequence[str], skip: Sequence[str]) -> Statement:
-        dead = self._dead
-        where = (
-            f"WHERE {UNFINISHED} AND {_RUNNABLE}"
-            f" AND {_among('name', names)} AND NOT {_among('run_id', skip)}"
-            f" AND (holder IS NULL OR {_among('holder', dead)}) ORDER BY id LIMIT 1"
-        )
-        return where, (time.time(), *names, *skip, *dead)
 
     def claimed(self, run_id: str) -> Run | None:
         """The run, if it is reserved here. Nobody else can have changed it since."""
@@ -204,6 +175,11 @@ class Leases:
         # A run that has come apart from its rows would start afresh, side effects and all.
         if run is None or run.run_id != row.run_id or (row.span_count and not count):
             raise damaged(f"run {row.run_id!r}")
+        # A holder with no commit had only reserved the run, so the open attempt is not its own.
+        if run.status == "running" and row.commits and self._may_wake(row.holder, query):
+            run.silent.append((run.attempt, str(row.holder_name)))
+            sql = "UPDATE noetic_runs SET crc = ?, data = ? WHERE id = ?"
+            query(sql, (*pack_text(run), row.key))
         query(
             "UPDATE noetic_runs SET holder = ?, holder_name = ?, token = ?, commits = 0"
             " WHERE id = ?",
@@ -212,6 +188,9 @@ class Leases:
         lease = Lease(row.run_id, row.key, token, me, os.getpid())
         self._unreleased.discard(lease)
         return SqlWriter(self._database, lease, run, count, row.nudges, self._release)
+
+    def _may_wake(self, holder: str | None, query: Query) -> bool:
+        return holder is not None and self._database.presence.may_wake(holder, query)
 
     def _release(self, lease: Lease) -> None:
         if lease.pid != os.getpid():
@@ -226,7 +205,3 @@ class Leases:
                 (*bounds, lease.key, lease.token, lease.holder),
             )
             self._unreleased.discard(lease)
-
-
-def _among(column: str, values: Sequence[str]) -> str:
-    return f"({column} IN ({', '.join('?' * len(values))}))" if values else "(1 = 0)"

@@ -8,7 +8,7 @@ from threading import Lock
 from typing import Any
 
 from noetic_otel.store import span_rows
-from noetic_otel.store.database import Database, Query
+from noetic_otel.store.database import Database, Query, among
 from noetic_otel.store.leases import Leases
 from noetic_otel.store.records import Parcel
 from noetic_otel.store.schema import MAY_HAVE_UNSENT, ROW_BITS, key_range
@@ -88,7 +88,7 @@ class SqlOutbox:
         with self._database.write() as query:
             found = query(
                 f"SELECT run_id, id, shipped, shipper, {UNSENT} FROM noetic_runs"
-                f" WHERE run_id IN ({', '.join('?' * len(run_ids))}) ORDER BY id",
+                f" WHERE {among('run_id', run_ids)} ORDER BY id",
                 run_ids,
             )
             live = self._leases.live(query, [row[3] for row in found]) - {me}

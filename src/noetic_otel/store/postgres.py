@@ -126,6 +126,16 @@ class PostgresDatabase:
     def lock_name(self, query: Query, name: str) -> None:
         query(f"SELECT pg_advisory_xact_lock({_LOCK_SPACE}, hashtext(?))", (name,))
 
+    def add_index(self, name: str, definition: str) -> None:
+        # Even with IF NOT EXISTS, the statement needs the table's owner and locks its writers out.
+        if self.select("SELECT 1 WHERE to_regclass(?) IS NOT NULL", (name,)):
+            return
+        with self.write() as query:
+            query(f"SELECT pg_advisory_xact_lock({_LOCK_SPACE})")
+            # Every commit queues behind this, so it must not itself wait for long.
+            query("SET LOCAL lock_timeout = '1s'")
+            query(f"CREATE INDEX IF NOT EXISTS {name} ON {definition}")
+
     def size(self) -> int:
         sizes = " + ".join(f"pg_total_relation_size('{table}')" for table in schema.TABLES)
         return int(self.select(f"SELECT {sizes}")[0][0])

@@ -64,6 +64,9 @@ class FilePresence:
     def lives(self, holder: str, query: Query) -> bool:
         return holder == self._me or self.probe(holder) is True
 
+    def may_wake(self, holder: str, query: Query) -> bool:
+        return False
+
     def probe(self, holder: str, *, tidy: bool = False) -> bool | None:
         """Whether its file is locked, or ``None`` if it has none here."""
         if self._folder is None or not _ID.fullmatch(str(holder)):

@@ -16,7 +16,7 @@ from noetic_otel.conventions import attrs, genai
 from noetic_otel.conventions.span import Span
 from noetic_otel.errors import UsageError
 from noetic_otel.store import Store, open_sql_store, rows, span_rows
-from noetic_otel.store.database import Query
+from noetic_otel.store.database import Query, among
 from noetic_otel.store.schema import RUN_TABLES, key_range
 from noetic_otel.store.sql import SqlStore, delete_rows, own_logs
 
@@ -260,7 +260,7 @@ class _Pruner:
 def _delete(query: Query, table: str, column: str, values: Sequence[object]) -> None:
     for at in range(0, len(values), 500):
         part = values[at : at + 500]
-        query(f"DELETE FROM {table} WHERE {column} IN ({', '.join('?' * len(part))})", part)
+        query(f"DELETE FROM {table} WHERE {among(column, part)}", part)
 
 
 def _log_size(query: Query, log: bytes) -> int:

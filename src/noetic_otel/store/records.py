@@ -81,6 +81,8 @@ class Run(Struct, array_like=True):
     """It may have had side effects that its ledger lacks, so each new one is asked about."""
     inherited_keys: dict[str, str] = field(default_factory=dict)
     """In a fork, by path, the idempotency keys of the side effects that the old run began."""
+    silent: list[tuple[int, str]] = field(default_factory=list)
+    """Each attempt that was taken over from a process not known to be dead, and that process."""
 
 
 class Entry(Struct, array_like=True, gc=False):

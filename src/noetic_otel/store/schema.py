@@ -17,6 +17,15 @@ ROW_BITS: Final = 32
 MAY_HAVE_UNSENT: Final = "sampled = 1 AND (holder IS NOT NULL OR shipped < span_count)"
 """``span_count`` is written only when a writer leaves, so a held run may have more."""
 UNFINISHED: Final = "status IN ('queued', 'running', 'interrupted', 'paused')"
+
+# These are worded so that only the index that is made for each can serve it. With stale statistics,
+# PostgreSQL takes any partial index for empty, and may then read all of the wrong one.
+NOT_ENDED: Final = "status NOT IN ('completed', 'failed', 'cancelled', 'parked')"
+HELD: Final = f"{NOT_ENDED} AND holder IS NOT NULL"
+READY: Final = f"{NOT_ENDED} AND holder IS NULL AND (status <> 'paused' OR nudges > heeded)"
+DUE_AT: Final = "(CASE WHEN decision IS NULL THEN expires_at END)"
+"""When an open request expires."""
+
 CURRENT_KEY: Final = "(SELECT digest_key FROM noetic_meta WHERE moved_to IS NULL)"
 """Lets a statement make the check of ``require_current`` on its way."""
 
@@ -59,6 +68,14 @@ _FIRST: Final = (
 
 MIGRATIONS: list[tuple[str, ...]] = [_FIRST]
 """Item n takes a store from version n to n + 1. One that has been released never changes."""
+
+QUEUE_INDEXES: Final = {
+    "noetic_runs_ready": f"noetic_runs (id) WHERE {READY}",
+    "noetic_runs_held": f"noetic_runs (holder) WHERE {HELD}",
+    "noetic_requests_due": f"noetic_requests ({DUE_AT}) WHERE {DUE_AT} IS NOT NULL",
+}
+"""A store's first worker adds these. They change no result, so they are no part of the format: a
+migration would shut out read-only copies, and the older workers of a rolling deploy."""
 
 RUN_TABLES: Final = (
     "noetic_starts",

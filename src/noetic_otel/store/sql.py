@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from noetic_otel.conventions.span import Span
 from noetic_otel.store import blobs, rows, span_rows
-from noetic_otel.store.database import Database, Query
+from noetic_otel.store.database import Database, Query, among
 from noetic_otel.store.leases import Leases
 from noetic_otel.store.outbox import UNSENT, SqlOutbox
 from noetic_otel.store.protocol import Outbox, Writer
@@ -35,6 +35,7 @@ from noetic_otel.store.writer import append_line, put_value
 
 _REQUESTS = "SELECT request_id, decision, crc, data FROM noetic_requests"
 _NUDGE = "UPDATE noetic_runs SET nudges = nudges + 1 WHERE run_id = ?"
+_RUNS_AT_ONCE = 500
 
 
 class SqlStore:
@@ -107,7 +108,7 @@ class SqlStore:
         return _get_run(self.database.select, run_id)
 
     def list_runs(self, statuses: Sequence[RunStatus] = ()) -> list[Run]:
-        where = f"WHERE status IN ({', '.join('?' * len(statuses))})" if statuses else ""
+        where = f"WHERE {among('status', statuses)}" if statuses else ""
         runs = []
         for run_id, crc, data in self._select(
             f"SELECT run_id, crc, data FROM noetic_runs {where} ORDER BY id", *statuses
@@ -217,6 +218,20 @@ class SqlStore:
     def cancel_reason(self, run_id: str) -> str | None:
         found = self._select("SELECT cancel_reason FROM noetic_runs WHERE run_id = ?", run_id)
         return rows.name_text(found[0][0]) if found and found[0][0] is not None else None
+
+    def quiet_runs(self, heard: Mapping[str, int]) -> set[str]:
+        """Those of the runs that have no cancellation, and no message past the number given."""
+        run_ids, found = list(heard), []
+        with self.database.read() as query:
+            for first in range(0, len(run_ids), _RUNS_AT_ONCE):
+                part = run_ids[first : first + _RUNS_AT_ONCE]
+                found += query(
+                    "SELECT run_id, (SELECT COALESCE(MAX(number), 0) FROM noetic_messages"
+                    " WHERE run_id = noetic_runs.run_id) FROM noetic_runs"
+                    f" WHERE {among('run_id', part)} AND cancel_reason IS NULL",
+                    part,
+                )
+        return {run_id for run_id, last in found if last <= heard[run_id]}
 
     def read_log(self, log: str, since: int = 0) -> list[LogLine]:
         sql = "SELECT seq, data FROM noetic_logs WHERE log = ? AND seq >= ? ORDER BY seq"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
 
@@ -36,9 +37,11 @@ class Watcher:
 
     def _watch(self) -> None:
         while not self._closing.wait(POLL_SECONDS):
-            for attempt in list(self._live.values()):
+            attempts = list(self._live.values())
+            quiet = _quiet_runs(attempts)
+            for attempt in attempts:
                 try:
-                    _look_after(attempt)
+                    _look_after(attempt, may_have_news=attempt.run.run_id not in quiet)
                 except StoreError as error:
                     log.debug("Run %r could not be polled: %s", attempt.run.run_id, error)
                     if error.code == "STORE_CORRUPT":
@@ -50,8 +53,17 @@ class Watcher:
                     log.exception("Run %r could not be polled.", attempt.run.run_id)
 
 
-def _look_after(attempt: Attempt) -> None:
-    if attempt.port.expects_mail:
+def _quiet_runs(attempts: list[Attempt]) -> set[str]:
+    """One query spares each of these its own. The storage protocol does not require it."""
+    # Whatever fails here fails again for the run at fault, which then reports it.
+    with contextlib.suppress(Exception):
+        if attempts and (ask := getattr(attempts[0].store, "quiet_runs", None)):
+            return set(ask({attempt.run.run_id: attempt.port.pulled for attempt in attempts}))
+    return set()
+
+
+def _look_after(attempt: Attempt, *, may_have_news: bool) -> None:
+    if may_have_news and attempt.port.expects_mail:
         attempt.port.pull()
     attempt.warnings.flush()
     if attempt.journal.failure is not None:
@@ -59,5 +71,5 @@ def _look_after(attempt: Attempt) -> None:
             attempt.commit()
     if attempt.is_pausing:
         attempt.warn_of_long_drain()
-    if attempt.stopped is None or attempt.is_pausing:
+    if may_have_news and (attempt.stopped is None or attempt.is_pausing):
         heed_cancellation(attempt)

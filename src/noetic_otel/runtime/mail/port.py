@@ -37,8 +37,9 @@ class Port:
         self.mailboxes: dict[str, Mailbox] = {}
         self.expects_mail = False
         """A channel that can be sent to from another process is in use."""
+        self.pulled = 0
+        """The number of the last stored send that this attempt has read."""
         self._pulling = threading.RLock()
-        self._pulled = 0
         self._spent_log = f"run:{run_id}:spent-sends"
         self._spent_numbers: set[int] = set()
         self._spent_count = 0
@@ -79,7 +80,7 @@ class Port:
             with self.memory:
                 for mailbox in self.mailboxes.values():
                     mailbox.empty()
-            self._pulled, self._undelivered = 0, {}
+            self.pulled, self._undelivered = 0, {}
             self.attempt = attempt
             self.events.begin()
             self._spent_numbers, self._spent_count = set(), 0
@@ -132,8 +133,8 @@ class Port:
         with self._pulling:
             if self.attempt is None:
                 return
-            for message in self.store.messages(self.run_id, self._pulled):
-                self._pulled = message.number
+            for message in self.store.messages(self.run_id, self.pulled):
+                self.pulled = message.number
                 due = restoring or not message.channel.startswith(TAKEN)
                 if due and message.number not in self._spent_numbers:
                     self._undelivered.setdefault(message.channel, []).append((message, restoring))

@@ -1,0 +1,168 @@
+"""Claims in a crowded store: what they find, and how much they read to find it."""
+
+import time
+from contextlib import closing
+
+import psycopg
+import pytest
+from msgspec.structs import replace
+
+from noetic_otel.store import open_store, queue
+from noetic_otel.store.records import Commit, Decision, Request, Run
+from noetic_otel.store.schema import QUEUE_INDEXES
+from tests.support.crowd import multiply
+from tests.support.processes import wait_until
+
+CROWD = 5000
+
+
+def pause(store, run_id, *, expires_in=3600):
+    store.create_run(Run(run_id, "main", "digest"))
+    writer = store.acquire(run_id)
+    request = Request(
+        id=f"about {run_id}", run_id=run_id, kind="approval", path="/pay", step_id="pay",
+        cause="approval", question="", arguments="{}", created_at=time.time(),
+        expires_at=expires_in and time.time() + expires_in, subject="",
+    )  # fmt: skip
+    writer.commit(Commit(run=replace(writer.run, status="paused"), requests=[request]))
+    writer.release()
+
+
+def add_runs_to_take(store, prefix=""):
+    """One for each reason to take a run. Gives their ids, oldest first."""
+    run_ids = expired, _, orphan, answered = [prefix + each for each in "eqoa"]
+    pause(store, expired, expires_in=-1)
+    store.create_run(Run(run_ids[1], "main", "digest"))
+    store.create_run(Run(orphan, "main", "digest", "running"))
+    store.database.change("UPDATE noetic_runs SET holder = 'gone' WHERE run_id = ?", (orphan,))
+    pause(store, answered)
+    store.decide(f"about {answered}", Decision("approved", "caller", 1.0))
+    return run_ids
+
+
+def claim_all(store, skip=()):
+    return [run.run_id for run in iter(lambda: store.claim(["main"], skip), None)]
+
+
+def test_runs_of_every_kind_are_taken_oldest_first_beyond_one_shortlist(store):
+    pause(store, "waits")
+    run_ids = [each for number in range(40) for each in add_runs_to_take(store, str(number))]
+    assert claim_all(store) == run_ids
+
+
+def test_a_run_is_found_behind_any_number_that_are_skipped(store):
+    store.create_run(Run("old", "main", "digest"))
+    skip = ["old", *multiply(store, "old", 200)]
+    store.create_run(Run("new", "main", "digest"))
+    assert claim_all(store, skip) == ["new"]
+
+
+def test_a_shortlisted_run_is_checked_again_as_it_is_claimed(store, location):
+    for run_id in ("first", "skipped", "held", "finished", "last"):
+        store.create_run(Run(run_id, "main", "digest"))
+    assert store.claim(["main"]).run_id == "first"
+    with closing(open_store(location)) as other:
+        other.acquire("held")
+        writer = other.acquire("finished")
+        writer.commit(Commit(run=replace(writer.run, status="completed")))
+        writer.release()
+        assert store.claim(["another root"]) is None
+        assert claim_all(store, ["skipped"]) == ["last"]
+
+
+def crowd_around(store, waiting):
+    """Paused runs are older than those to take, and a backlog is younger."""
+    assert store.claim(["main"]) is None
+    if waiting != "queued":
+        pause(store, "crowd", expires_in=3600 if waiting == "paused" else None)
+        multiply(store, "crowd", CROWD)
+    run_ids = add_runs_to_take(store)
+    if waiting == "queued":
+        store.create_run(Run("crowd", "main", "digest"))
+        multiply(store, "crowd", CROWD)
+    return run_ids
+
+
+WAITING = pytest.mark.parametrize("waiting", ["paused", "paused with no expiry", "queued"])
+
+
+@WAITING
+def test_sqlite_does_not_read_the_runs_that_wait(path, waiting):
+    with closing(open_store(path)) as store:
+        run_ids, instructions = crowd_around(store, waiting), []
+        store.database._connection.set_progress_handler(lambda: instructions.append(1), 1)
+        assert [store.claim(["main"]).run_id for _ in run_ids] == run_ids
+        assert 0 < len(instructions) < CROWD
+
+
+@pytest.mark.postgres
+@pytest.mark.parametrize("analysed", ["before the crowd", "after it"])
+@WAITING
+def test_postgres_does_not_read_the_runs_that_wait(postgres, postgres_url, waiting, analysed):
+    """A table that was never analysed may be read whole, but autovacuum soon sees to that."""
+    url = f"{postgres_url}&application_name=counted"
+
+    def rows_read():
+        # A session reports its counts as it ends.
+        sessions = "SELECT 1 FROM pg_stat_activity WHERE application_name = 'counted'"
+        wait_until(lambda: not postgres.execute(sessions))
+        sql = "SELECT SUM(seq_tup_read + idx_tup_fetch) FROM pg_stat_user_tables"
+        return postgres.execute(f"{sql} WHERE schemaname = current_schema", postgres_url)[0][0]
+
+    with closing(open_store(url)) as store:
+        store.create_run(Run("done", "main", "digest", "completed"))
+        multiply(store, "done", CROWD)
+        if analysed == "before the crowd":
+            assert store.claim(["main"]) is None
+            store.database.compact()
+        run_ids = crowd_around(store, waiting)
+        if analysed == "after it":
+            store.database.compact()
+    before = rows_read()
+    with closing(open_store(url)) as store:
+        assert [store.claim(["main"]).run_id for _ in run_ids] == run_ids
+    assert 0 < rows_read() - before < CROWD / 5
+
+
+def indexes(postgres, url):
+    sql = "SELECT indexname FROM pg_indexes WHERE schemaname = current_schema"
+    return {name for (name,) in postgres.execute(sql, url)} & set(QUEUE_INDEXES)
+
+
+@pytest.mark.postgres
+def test_a_role_that_cannot_add_the_indexes_warns_once_and_works(
+    postgres, postgres_url, caplog, monkeypatch
+):
+    monkeypatch.setattr(queue, "_INDEX_RETRY_SECONDS", 0)
+    ((schema,),) = postgres.execute("SELECT current_schema", postgres_url)
+    with closing(open_store(postgres_url)) as owner:
+        run_ids = add_runs_to_take(owner)
+        postgres.execute(
+            f"CREATE ROLE {schema} LOGIN PASSWORD '{postgres.password}';"
+            f" GRANT USAGE ON SCHEMA {schema} TO {schema};"
+            f" GRANT ALL ON ALL TABLES IN SCHEMA {schema} TO {schema}"
+        )
+        url = postgres_url.replace("//noetic:", f"//{schema}:")
+        with closing(open_store(url)) as store:
+            assert claim_all(store) == run_ids
+        assert caplog.text.count("indexes could not be added") == 1
+        assert not indexes(postgres, url)
+
+        owner.claim(["main"])
+        with closing(open_store(url)) as store:
+            store.claim(["main"])
+        assert caplog.text.count("indexes could not be added") == 1
+        assert indexes(postgres, url) == set(QUEUE_INDEXES)
+
+
+@pytest.mark.postgres
+def test_the_indexes_are_put_off_while_a_writer_is_in_the_way(postgres, postgres_url, monkeypatch):
+    monkeypatch.setattr(queue, "_INDEX_RETRY_SECONDS", 0)
+    with closing(open_store(postgres_url)) as store:
+        store.create_run(Run("a", "main", "digest"))
+        with psycopg.connect(postgres_url) as rival:
+            rival.execute("LOCK noetic_runs IN ROW EXCLUSIVE MODE")
+            assert store.claim(["main"]).run_id == "a"
+        assert not indexes(postgres, postgres_url)
+        assert store.claim(["main"]) is None
+        assert indexes(postgres, postgres_url) == set(QUEUE_INDEXES)
