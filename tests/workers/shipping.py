@@ -1,6 +1,8 @@
 """Runs that wait to be told to go, and then have one side effect."""
 
 from noetic_otel import step
+from noetic_otel.agent import Agent, tool
+from noetic_otel.models import Reply, ScriptedModel
 from noetic_otel.runtime.frame import current_frame
 from tests.operate.jobs import hold, hold_async, note
 
@@ -35,3 +37,21 @@ async def order_async() -> str:
     commit_nothing()
     await hold_async()
     return await ship_async()
+
+
+@step(idempotent=False)
+def slow_ship() -> str:
+    hold()
+    return ship.__wrapped__()
+
+
+@tool
+def send_parcel() -> str:
+    """Send the parcel."""
+    return slow_ship.__wrapped__()
+
+
+@step
+async def order_by_agent() -> str:
+    model = ScriptedModel([Reply(calls=[("send_parcel", {})]), Reply("sent")])
+    return (await Agent("clerk", model, tools=[send_parcel])("go")).text

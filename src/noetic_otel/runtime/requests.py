@@ -23,7 +23,7 @@ from noetic_otel.ledger.tree import Node
 from noetic_otel.runtime import results
 from noetic_otel.runtime.definition import Call
 from noetic_otel.runtime.frame import Frame
-from noetic_otel.store.records import Decision, Request, RequestKind, Start
+from noetic_otel.store.records import Decision, Request, RequestKind, Run, Start
 
 _QUESTIONS = {
     "approval": "{step} needs approval before it runs.",
@@ -37,6 +37,10 @@ _QUESTIONS = {
     "unmatched": "This call of {step} is new, but the one at {other} from attempt {attempt} has"
     " not been made again. They may stand for the same effect.",
 }
+_MAY_WAKE = (
+    " That attempt's {process} fell silent, and is not known to be dead. It could still make the"
+    " call, so stop it before you look."
+)
 
 
 class RequestBook:
@@ -154,7 +158,7 @@ def _ask(
         path=frame.node.path,
         step_id=step.id,
         cause=cause,
-        question=_QUESTIONS[cause].format(step=step.id, attempt=about.attempt, other=about.path),
+        question=_question(cause, step.id, about, attempt.run),
         arguments=call.arguments.json.decode(),
         created_at=now,
         expires_at=None if expiry is None else now + expiry,
@@ -169,6 +173,14 @@ def _ask(
     attempt.journal.pending.sync = True
     call.hooks.on_request(frame, request)
     return request
+
+
+def _question(cause: str, step_id: str, about: Start, run: Run) -> str:
+    question = _QUESTIONS[cause].format(step=step_id, attempt=about.attempt, other=about.path)
+    process = dict(run.silent).get(about.attempt)
+    if process and cause in ("interrupted", "unmatched") and about.fate == "interrupted":
+        question += _MAY_WAKE.format(process=process)
+    return question
 
 
 def _no_longer_fits(call: Call, request: Request) -> bool:
