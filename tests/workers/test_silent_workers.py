@@ -59,7 +59,10 @@ def test_a_frozen_worker_is_named(runtime, store, start_worker, root):
     assert "shipped" not in jobs.notes()
     Path("go").touch()
     frozen.send_signal(signal.SIGCONT)
-    wait_until(lambda: "shipped" in jobs.notes())
+    wait_until(lambda: "did not complete" in frozen.said())
+    assert "shipped" in jobs.notes()
+    assert "had its effect, but this process has lost run" in frozen.said()
+    assert "receipt will serve" not in frozen.said()
 
 
 @pytest.mark.parametrize("is_elsewhere", [False, True])

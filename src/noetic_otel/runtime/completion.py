@@ -65,6 +65,12 @@ def complete(frame: Frame, value: Any) -> None:
         else:
             _record(frame, start, entry)
         _let_go(frame)
+    if frame.marker is not None and attempt.is_cut_off:
+        log.warning(
+            "%s had its effect, but this process has lost run %r, and may have stored no receipt."
+            " If the run asks about it, do not answer with --rerun.",
+            start.path, attempt.run.run_id,
+        )  # fmt: skip
     attempt.announce(frame, "step_completed")
 
 
@@ -218,7 +224,8 @@ def _record(frame: Frame, start: Start, entry: Entry) -> None:
         start.receipt.seq = -1
     start.fate = "write_failed"
     span.event(names.DROP, {"reason": "write_failed", "bytes": entry.size})
-    log.warning("The entry of %s could not be written; %s.", start.path, _consequence(start))
+    if not attempt.is_cut_off:
+        log.warning("The entry of %s could not be written; %s.", start.path, _consequence(start))
     _end_unrecorded(frame, "write_failed")
 
 
