@@ -1,7 +1,9 @@
 """Claims in a crowded store: what they find, and how much they read to find it."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import product
 
 import psycopg
 import pytest
@@ -57,8 +59,9 @@ def test_a_run_is_found_behind_any_number_that_are_skipped(store):
     assert claim_all(store, skip) == ["new"]
 
 
-def test_a_shortlisted_run_is_checked_again_as_it_is_claimed(store, location):
-    for run_id in ("first", "skipped", "held", "finished", "last"):
+def test_a_shortlisted_run_is_checked_again_as_it_is_claimed(store, location, monkeypatch):
+    monkeypatch.setattr(queue, "_FRESH_SECONDS", 3600)
+    for run_id in ("first", "skipped", "held", "finished", "paused", "next", "last"):
         store.create_run(Run(run_id, "main", "digest"))
     assert store.claim(["main"]).run_id == "first"
     with closing(open_store(location)) as other:
@@ -66,40 +69,46 @@ def test_a_shortlisted_run_is_checked_again_as_it_is_claimed(store, location):
         writer = other.acquire("finished")
         writer.commit(Commit(run=replace(writer.run, status="completed")))
         writer.release()
+        pause(other, "paused")
+        assert store.claim(["main"], ["skipped"]).run_id == "next"
         assert store.claim(["another root"]) is None
-        assert claim_all(store, ["skipped"]) == ["last"]
 
 
 def crowd_around(store, waiting):
     """Paused runs are older than those to take, and a backlog is younger."""
     assert store.claim(["main"]) is None
-    if waiting != "queued":
+    if waiting.startswith("paused"):
         pause(store, "crowd", expires_in=3600 if waiting == "paused" else None)
         multiply(store, "crowd", CROWD)
     run_ids = add_runs_to_take(store)
     if waiting == "queued":
         store.create_run(Run("crowd", "main", "digest"))
         multiply(store, "crowd", CROWD)
+    if waiting == "expired":
+        pause(store, "crowd", expires_in=-0.001)
+        multiply(store, "crowd", CROWD)
     return run_ids
 
 
-WAITING = pytest.mark.parametrize("waiting", ["paused", "paused with no expiry", "queued"])
+CROWDS = ["paused", "paused for ever", "queued"]
 
 
-@WAITING
+@pytest.mark.parametrize("waiting", [*CROWDS, "expired"])
 def test_sqlite_does_not_read_the_runs_that_wait(path, waiting):
     with closing(open_store(path)) as store:
         run_ids, instructions = crowd_around(store, waiting), []
         store.database._connection.set_progress_handler(lambda: instructions.append(1), 1)
         assert [store.claim(["main"]).run_id for _ in run_ids] == run_ids
-        assert 0 < len(instructions) < CROWD
+        assert 0 < len(instructions) < CROWD * 4  # Reading a row takes more than four.
 
 
 @pytest.mark.postgres
-@pytest.mark.parametrize("analysed", ["before the crowd", "after it"])
-@WAITING
+@pytest.mark.parametrize(
+    ("waiting", "analysed"),
+    [*product(CROWDS, ["before the crowd", "after it"]), ("expired", "after it")],
+)
 def test_postgres_does_not_read_the_runs_that_wait(postgres, postgres_url, waiting, analysed):
-    """A table that was never analysed may be read whole, but autovacuum soon sees to that."""
+    """Until autovacuum has analysed a table that began empty, more of it may be read."""
     url = f"{postgres_url}&application_name=counted"
 
     def rows_read():
@@ -146,6 +155,7 @@ def test_a_role_that_cannot_add_the_indexes_warns_once_and_works(
         with closing(open_store(url)) as store:
             assert claim_all(store) == run_ids
         assert caplog.text.count("indexes could not be added") == 1
+        assert "a role that owns the tables" in caplog.text
         assert not indexes(postgres, url)
 
         owner.claim(["main"])
@@ -156,13 +166,29 @@ def test_a_role_that_cannot_add_the_indexes_warns_once_and_works(
 
 
 @pytest.mark.postgres
-def test_the_indexes_are_put_off_while_a_writer_is_in_the_way(postgres, postgres_url, monkeypatch):
+def test_the_indexes_wait_for_a_writer_to_leave(postgres, postgres_url, monkeypatch, caplog):
     monkeypatch.setattr(queue, "_INDEX_RETRY_SECONDS", 0)
-    with closing(open_store(postgres_url)) as store:
-        store.create_run(Run("a", "main", "digest"))
-        with psycopg.connect(postgres_url) as rival:
+    with closing(open_store(postgres_url)) as store, closing(open_store(postgres_url)) as other:
+        for run_id in "ab":
+            store.create_run(Run(run_id, "main", "digest"))
+        with psycopg.connect(postgres_url) as rival, ThreadPoolExecutor(1) as thread:
             rival.execute("LOCK noetic_runs IN ROW EXCLUSIVE MODE")
-            assert store.claim(["main"]).run_id == "a"
+            adding = thread.submit(store.claim, ["main"])
+            wait_until(postgres.has_a_lock_wait)
+            assert {other.claim(["main"]).run_id, adding.result().run_id} == {"a", "b"}
+        # The second left it to the first, rather than hold up every commit once more.
+        assert caplog.text.count("The worker will try again") == 1
         assert not indexes(postgres, postgres_url)
         assert store.claim(["main"]) is None
         assert indexes(postgres, postgres_url) == set(QUEUE_INDEXES)
+
+
+@pytest.mark.postgres
+def test_the_indexes_of_a_store_further_along_the_path_do_not_count(postgres, postgres_url):
+    further = postgres.new_store_url()
+    ((schema,),) = postgres.execute("SELECT current_schema", further)
+    open_store(postgres_url).close()
+    for url in (further, f"{postgres_url},{schema}"):
+        with closing(open_store(url)) as store:
+            store.claim(["main"])
+    assert indexes(postgres, postgres_url) == set(QUEUE_INDEXES)

@@ -61,6 +61,13 @@ _OWN_OBJECTS: Final = (
 )
 _LOCK_SPACE: Final = int.from_bytes(b"Noet")
 _SYNC: Final = f"SELECT {syncing(True)}; "
+_HAS_INDEX: Final = """SELECT 1 FROM pg_class WHERE relname = ?
+    AND relnamespace = (SELECT relnamespace FROM pg_class WHERE oid = 'noetic_runs'::regclass)"""
+# Commits queue behind the wait for the table, so it lasts only until an autovacuum would yield.
+# A build that was cut short would hold them up again at every try.
+_INDEXING_LIMITS: Final = """SET LOCAL statement_timeout = 0;
+    SELECT set_config('lock_timeout', LEAST(setting::int + 500, 5000)::text, true)
+    FROM pg_settings WHERE name = 'deadlock_timeout'"""
 _DRIVER_ERRORS = (psycopg.Error, UnicodeError)
 
 
@@ -126,15 +133,15 @@ class PostgresDatabase:
     def lock_name(self, query: Query, name: str) -> None:
         query(f"SELECT pg_advisory_xact_lock({_LOCK_SPACE}, hashtext(?))", (name,))
 
-    def add_index(self, name: str, definition: str) -> None:
+    def add_index(self, name: str, definition: str) -> bool:
         # Even with IF NOT EXISTS, the statement needs the table's owner and locks its writers out.
-        if self.select("SELECT 1 WHERE to_regclass(?) IS NOT NULL", (name,)):
-            return
+        if self.select(_HAS_INDEX, (name,)):
+            return True
         with self.write() as query:
-            query(f"SELECT pg_advisory_xact_lock({_LOCK_SPACE})")
-            # Every commit queues behind this, so it must not itself wait for long.
-            query("SET LOCAL lock_timeout = '1s'")
-            query(f"CREATE INDEX IF NOT EXISTS {name} ON {definition}")
+            if not query(f"SELECT pg_try_advisory_xact_lock({_LOCK_SPACE})")[0][0]:
+                return False
+            query(f"{_INDEXING_LIMITS}; CREATE INDEX IF NOT EXISTS {name} ON {definition}")
+        return True
 
     def size(self) -> int:
         sizes = " + ".join(f"pg_total_relation_size('{table}')" for table in schema.TABLES)

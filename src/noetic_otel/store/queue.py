@@ -35,6 +35,8 @@ class Queue:
         self._fresh_until = 0.0
         self._index_at = 0.0
         """When next to try adding the indexes: never, once they are there."""
+        self._index_tries = 0
+        self._has_warned = False
 
     @property
     def needs_survey(self) -> bool:
@@ -51,16 +53,18 @@ class Queue:
             lives = self._database.presence.lives
             self._dead = dead = [holder for (holder,) in holders if not lives(holder, query)]
             claimable, values = self._claimable(names)
+            most = _SHORTLIST + len(skip)
             found = query(
                 f"SELECT id, run_id FROM {runs} {READY} AND {among('name', names)}"
                 " ORDER BY id LIMIT ?",
-                (*names, _SHORTLIST + len(skip)),
+                (*names, most),
             )
             # Given a join, or no lower bound, the planner would expect many and read every row.
+            key = f"(SELECT id FROM noetic_runs WHERE run_id = due.run_id AND {claimable})"
             found += query(
-                f"SELECT (SELECT id FROM noetic_runs WHERE run_id = due.run_id AND {claimable}),"
-                f" run_id FROM {requests} {DUE_AT} >= 0 AND {DUE_AT} <= ?",
-                (*values, time.time()),
+                f"SELECT {key}, run_id FROM {requests} {DUE_AT} >= 0 AND {DUE_AT} <= ?"
+                f" AND {key} IS NOT NULL ORDER BY {DUE_AT} LIMIT ?",
+                (*values, time.time(), *values, most),
             )
             if dead:
                 found += query(
@@ -69,7 +73,7 @@ class Queue:
                     (*dead, *values),
                 )
         skipped = set(skip)
-        wanted = {(key, run_id) for key, run_id in found if key and run_id not in skipped}
+        wanted = {listed for listed in found if listed[1] not in skipped}
         self._shortlist = sorted(wanted)[:_SHORTLIST]
         self._fresh_until = time.monotonic() + _FRESH_SECONDS
         return bool(wanted)
@@ -94,20 +98,23 @@ class Queue:
 
     def _has_indexes(self) -> bool:
         if time.monotonic() >= self._index_at:
-            self._add_indexes()
+            pause = _INDEX_RETRY_SECONDS * 2 ** min(self._index_tries, 6)
+            self._index_tries += 1
+            self._index_at = math.inf if self._add_indexes() else time.monotonic() + pause
         return self._index_at == math.inf
 
-    def _add_indexes(self) -> None:
+    def _add_indexes(self) -> bool:
         try:
-            for name, definition in QUEUE_INDEXES.items():
-                self._database.add_index(name, definition)
+            return all(self._database.add_index(*index) for index in QUEUE_INDEXES.items())
         except StoreError as error:
-            if not self._index_at:
+            if not self._has_warned:
+                self._has_warned = True
+                remedy = "The worker will try again."
+                if error.code == "STORE_READ_ONLY":
+                    remedy = "Start a worker once with a role that owns the tables."
                 log.warning(
                     "The queue's indexes could not be added, so taking a run is slow while many"
-                    " are paused. A worker whose role owns the tables adds them. %s",
-                    error.message,
-                )
-            self._index_at = time.monotonic() + _INDEX_RETRY_SECONDS
-        else:
-            self._index_at = math.inf
+                    " are paused. %s %s",
+                    error.message, remedy,
+                )  # fmt: skip
+            return False

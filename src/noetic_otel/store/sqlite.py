@@ -111,9 +111,10 @@ class SqliteDatabase:
     def lock_name(self, query: Query, name: str) -> None:
         """A write transaction already has the whole file."""
 
-    def add_index(self, name: str, definition: str) -> None:
+    def add_index(self, name: str, definition: str) -> bool:
         if not self.select("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)):
             self.change(f"CREATE INDEX IF NOT EXISTS {name} ON {definition}")
+        return True
 
     def size(self) -> int:
         sql = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
