@@ -20,7 +20,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.compare import report, rows
+from benchmarks.compare import disk, report, rows
 from benchmarks.compare.bench import CACHE, PEERS_PYTHON, ROOT, Bench, peer_versions
 
 
@@ -49,7 +49,7 @@ def hold_up(bench: Bench) -> dict[str, Any]:
     return {name: bench.measure(who, rows.HOLD_UP_STEPS, settings) for name, settings in stores}
 
 
-def describe_machine() -> dict[str, Any]:
+def describe_machine(flush_delay: int) -> dict[str, Any]:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
@@ -57,6 +57,8 @@ def describe_machine() -> dict[str, Any]:
         "processor": models[0] if models else platform.processor(),
         "cores": os.cpu_count(),
         "system": platform.system(),
+        "flush_microseconds": disk.flush_microseconds(),
+        "flush_delay": flush_delay,
         "load_at_start": round(os.getloadavg()[0], 2),
         "versions": {
             "noetic-otel": importlib.metadata.version("noetic-otel"),
@@ -76,12 +78,17 @@ def parse_options() -> argparse.Namespace:
         "--large-rounds", type=int, default=3, help="at most, at ten times the size"
     )
     parser.add_argument("--large-peers", action="store_true", help="the peers at that size too")
+    parser.add_argument(
+        "--flush-delay", type=int, default=0, metavar="µs", help="stand in for a slower disk"
+    )
     parser.add_argument("--publish", action="store_true", help="update docs/performance.md")
     options = parser.parse_args()
     if unknown := [name for name in options.rows if name not in known]:
         parser.error(f"there is no row {unknown[0]!r}; choose from {', '.join(known)}")
-    if options.rounds < 1 or options.large_rounds < 0:
-        parser.error("--rounds must be at least 1, and --large-rounds at least 0")
+    if options.rounds < 1 or min(options.large_rounds, options.flush_delay) < 0:
+        parser.error("--rounds must be at least 1, and --large-rounds and --flush-delay at least 0")
+    if options.publish and options.flush_delay:
+        parser.error("--publish is for the disk as it is; leave out --flush-delay")
     if options.publish and options.rows:
         parser.error("--publish needs every row, so that the page's figures come from one run")
     if not os.path.exists(PEERS_PYTHON):
@@ -92,8 +99,10 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options, began = parse_options(), time.monotonic()
-    results: dict[str, Any] = {"machine": describe_machine(), "rows": {}}
+    results: dict[str, Any] = {"machine": describe_machine(options.flush_delay), "rows": {}}
     with Bench() as bench:
+        if options.flush_delay:
+            bench.enter_context(disk.slowed(options.flush_delay))
         for name in options.rows:
             print(f"{time.monotonic() - began:4.0f} s  {name}", file=sys.stderr)
             if name == rows.HOLD_UP:

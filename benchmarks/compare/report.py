@@ -39,8 +39,11 @@ def _per_unit(samples: list[dict[str, float]], size: int) -> dict[str, Any]:
 def sections(results: dict[str, Any]) -> dict[str, str]:
     machine, rows = results["machine"], list(results["rows"].values())
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    flush = f"a flush of the disk takes {machine['flush_microseconds']:,} µs"
+    if machine["flush_delay"]:
+        flush += f", and {machine['flush_delay']:,} are added"
     parts = [
-        f"{machine['processor']}, {machine['cores']} cores, {machine['system']}; load"
+        f"{machine['processor']}, {machine['cores']} cores, {machine['system']}; {flush}; load"
         f" {machine['load_at_start']} at the start; {results['seconds']} s in all.\n{versions}.",
         _table("work | who | wall µs | CPU µs | times faster: wall, CPU | goal", _comparison(rows)),
         _table(

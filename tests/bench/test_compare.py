@@ -22,7 +22,8 @@ def resume_row(*seconds):
         who.label: {"usual": [{"wall": wall, "cpu": cpu, "peak_mib": 1}], "large": []}
         for who, (wall, cpu) in zip(row.contenders, seconds, strict=True)
     }
-    machine = dict.fromkeys(("processor", "cores", "system", "load_at_start"), 1) | {"versions": {}}
+    facts = "processor", "cores", "system", "flush_microseconds", "flush_delay", "load_at_start"
+    machine = dict.fromkeys(facts, 1) | {"versions": {}}
     rows = {"resume": report.summarise(row, samples)}
     return report.sections({"machine": machine, "seconds": 1, "rows": rows})["comparison"]
 
