@@ -33,6 +33,8 @@ class Caller(Waiter):
 
     task: object
     job: Job | None = None
+    failed_at = 0.0
+    """If it is given a stored error, when that was first raised."""
 
 
 class Replay(Struct):

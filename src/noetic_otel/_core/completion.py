@@ -100,6 +100,7 @@ def fail(frame: OpenFrame, error: BaseException) -> None:
         if not frame.ended:
             frame.end_owned()
             states.end(start, StepState(_end_badly(frame, error)))
+            start.failed_at = attempt.transaction.now() / 1e9
             if frame.marker is not None:
                 start.error = doubt.encode_error(error) if start.state is StepState.FAILED else None
                 attempt.tree.errors[start.path] = start

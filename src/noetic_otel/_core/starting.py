@@ -70,6 +70,7 @@ def admit(parent: OpenFrame, call: Call, caller: Caller) -> OpenFrame | Served |
                 frame.span.record.attributes[attrs.ERROR_REPLAYED] = True
                 footprint()
                 completion.withhold(frame, error)
+                caller.failed_at = frame.history.row.failed_at
                 raise error
             case Wait(reason, topic):
                 attempt.gate.hold(caller, reason, topic)

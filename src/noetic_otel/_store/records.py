@@ -215,6 +215,8 @@ class Start(Struct, array_like=True, gc=False):
     """A checksum of each argument, by which a rehearsal tells which one has changed."""
     raised: bytes | None = None
     """What it last failed with. No resume reads it, but the rehearsal of a completed run does."""
+    failed_at: float = 0.0
+    """When it last failed, so that its stored error comes in the same order among other calls."""
 
 
 class Tally(Struct, frozen=True, array_like=True, gc=False):
