@@ -13,6 +13,7 @@ from noetic_otel._viewer.views import RunView
 from noetic_otel.agent import Agent, tool
 from noetic_otel.models import Reply, ScriptedModel
 from tests.support.command import command
+from tests.support.lab import die
 
 MARKS = ("IN-RUN", "OUT-PRICE", "IN-TOOL", "IN-TICKET", "REJECTED")
 
@@ -131,8 +132,23 @@ def test_show_gives_the_input_of_the_call_at_which_a_run_stopped(lab, how):
 def test_a_live_run_is_running_and_not_incomplete(lab):
     @step
     def look():
-        for name in ("show", "runs", "audit"):
-            lab.note(command(name, "--store", lab.store).out)
+        for name in ("show", "runs", "audit", "check", "ledger", "advise", "diff r r"):
+            lab.note(command(*name.split(), "--store", lab.store).out.lower())
+        assert command("check", "--store", lab.store).status == 3
 
     lab.run(look)
-    assert all("running" in out and "incomplete" not in out for out in lab.notes), lab.notes
+    for out in lab.notes:
+        assert "running" in out
+        assert "incomplete" not in out
+        assert "gap:" not in out
+
+
+def test_an_attempt_that_has_ended_is_whole_while_the_next_one_runs(lab):
+    @step
+    def main():
+        die(lab.doomed)
+        found = command("diff", "r@1", "@2", "--store", lab.store, "--json").json
+        return [[found[side]["complete"], found[side]["live"]] for side in "ab"]
+
+    lab.kill(main)
+    assert lab.run(main) == [[True, False], [False, True]]

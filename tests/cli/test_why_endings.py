@@ -170,6 +170,14 @@ def test_sigterm_is_a_shutdown_though_it_raises_an_exit_and_sigkill_is_a_kill(la
     lab.kill(main)
     assert "killed     step main" in why(lab)
     assert "Attempt 1 was stopped by a shutdown in step main" in why(lab)
+    assert [it.interrupted_by for it in lab.rebuilt().attempts] == ["shutdown", "kill"]
+    query = (
+        "SELECT interrupted_by, at_fault FROM attempts JOIN steps USING (attempt) ORDER BY attempt"
+    )
+    assert command("sql", query, "--store", lab.store, "--json").json == [
+        {"interrupted_by": "shutdown", "at_fault": False},
+        {"interrupted_by": "kill", "at_fault": True},
+    ]
 
 
 def test_a_step_between_tries_is_not_said_only_to_run(lab):

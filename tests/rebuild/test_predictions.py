@@ -4,10 +4,11 @@ import asyncio
 import itertools
 import math
 import random
+import re
 
 import pytest
 
-from noetic_otel import current_run, loop, parallel, step, until
+from noetic_otel import Retention, current_run, loop, parallel, step, until
 from noetic_otel._conventions import attrs
 from noetic_otel.rebuild import (
     At,
@@ -129,3 +130,41 @@ def test_advised_caps_expose_nothing_and_smaller_ones_do(seed, tmp_path):
 
     program.run(store, kill_at=program.random.randrange(steps), **caps)
     assert audit_run(program.run(store, **caps)).verdict == "clean"
+
+
+@pytest.mark.parametrize("seed", range(200, 204))
+def test_the_audit_names_the_smallest_cap_that_would_have_saved_this_resume(seed, tmp_path):
+    program, store = Program(seed), tmp_path / "runs.db"
+    program.run(store, run_id="unbroken")
+    kill_at = len(program.finished) * 2 // 3
+
+    def remedies(cap):
+        program.run(store, kill_at=kill_at, run_id=f"cap-{cap}", max_entries=cap)
+        found = audit_run(program.run(store, run_id=f"cap-{cap}")).findings
+        return {it.remedy.partition(".")[0] for it in found}
+
+    (remedy,) = remedies(1)
+    cap = int(re.match(r"Retention\(max_entries=(\d+)\) would have been enough", remedy)[1])
+    assert not remedies(cap)
+    assert cap == 2 or remedies(cap - 1) == {remedy}
+
+
+def test_the_audit_names_apart_the_caps_that_a_later_kill_would_need(lab):
+    @step
+    def text(size):
+        return "x" * size
+
+    @step
+    def main():
+        text(500), text(1), text(2)
+        if lab.doomed:
+            die()
+        text(900)
+
+    lab.kill(main, retention=Retention(max_entries=1, max_entry_bytes=300))
+    lab.run(main)
+    figures = {
+        it.cause: list(map(int, re.findall(r"\d+", it.remedy))) for it in lab.audit().findings
+    }
+    assert figures["evicted"] == [3, 4]
+    assert [size // 100 for size in figures["oversize"]] == [5, 9]

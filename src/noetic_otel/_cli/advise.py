@@ -48,7 +48,8 @@ def advise(
     if advice.over_cap:
         terminal.say((f"Had lower caps than they needed: {some(advice.over_cap)}.", "red"))
     if advice.incomplete:
-        terminal.say((f"Incomplete, so they may need more: {some(advice.incomplete)}.", "yellow"))
+        partial = some(advice.incomplete)
+        terminal.say((f"Still running or missing spans, so may need more: {partial}.", "yellow"))
     if advice.unsafe:
         title = "Unsafe to evict, since equal code and input have given different outputs:"
         terminal.say_lines([(), [(title, "red")]])

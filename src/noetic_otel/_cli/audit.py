@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Annotated
@@ -46,7 +45,7 @@ def audit(
 ) -> None:
     """Say what ran again, why, what it cost, and what would have prevented it.
 
-    Exit status: 0 clean, 1 findings, 3 the trace is incomplete.
+    Exit status: 0 clean, 1 findings, 3 the trace is incomplete or the run is still going.
     """
     run = source.run(run_id)
     report = audit_run(run)
@@ -89,8 +88,8 @@ def print_audit(run: Run, report: Audit, *, everything: bool = False) -> None:
     lines.append(_verdict(run, report))
     if report.verdict == "clean":
         lines += [
-            *_paragraph("checked", _CHECKED, 13),
-            *_paragraph("not checked", _NOT_CHECKED, 13),
+            *words.labelled("checked", [_CHECKED], 13),
+            *words.labelled("not checked", [_NOT_CHECKED], 13),
         ]
     terminal.say_lines(lines)
 
@@ -98,10 +97,10 @@ def print_audit(run: Run, report: Audit, *, everything: bool = False) -> None:
 def _group(findings: list[Finding], everything: bool) -> Iterator[Line]:
     first, spent = findings[0], total(finding.cost for finding in findings)
     yield [(many(len(findings), *_TITLES[first.kind]), "bold red"), f" ({first.cause})"]
-    yield from _paragraph("why", first.why)
+    yield from words.labelled("why", [first.why])
     if spent != FREE:
-        yield from _paragraph("cost", words.cost(spent))
-    yield from _paragraph("fix", first.remedy)
+        yield from words.labelled("cost", [words.cost(spent)])
+    yield from words.labelled("fix", [first.remedy])
     listed = findings
     if len(findings) > _LISTED + 1 and not everything:
         costliest = sorted(findings, key=_price, reverse=True)
@@ -122,11 +121,6 @@ def _group(findings: list[Finding], everything: bool) -> Iterator[Line]:
 def _price(finding: Finding) -> tuple[float, int, float]:
     cost = finding.cost
     return cost.cost_usd or 0, (cost.input_tokens or 0) + (cost.output_tokens or 0), cost.seconds
-
-
-def _paragraph(label: str, text: str, width: int = 7) -> Iterator[Line]:
-    for number, line in enumerate(textwrap.wrap(text, 97 - width, break_on_hyphens=False)):
-        yield (f"  {'' if number else label:{width}}", "dim"), line
 
 
 def _restarts(report: Audit) -> Iterator[Line]:

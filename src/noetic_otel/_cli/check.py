@@ -53,7 +53,7 @@ def check(
 ) -> None:
     """Hold runs to rules and budgets, as a gate in CI.
 
-    Exit status: 0 passed, 1 a rule is broken, 2 no run to check, 3 a trace cannot tell.
+    Exit status: 0 passed, 1 a rule is broken, 2 no run to check, 3 a trace cannot tell, or not yet.
     """
     rules = Rules(
         no_findings=no_findings,
@@ -88,7 +88,9 @@ def check(
             for it in found
         )
         bad = len({it.run_id for it in result.violations or result.unproven} - {_ANY_RUN})
-        style = {"passed": "green", "failed": "red", "incomplete": "yellow"}[result.verdict]
+        only_live = {it.rule for it in result.unproven} == {"running"} and not result.violations
+        word = "running" if only_live else result.verdict
+        style = {"passed": "green", "failed": "red", "running": "blue"}.get(word, "yellow")
         share = f"{bad:,} of " if bad else ""
-        terminal.say((result.verdict, f"bold {style}"), f": {share}{many(result.runs, 'run')}")
+        terminal.say((word, f"bold {style}"), f": {share}{many(result.runs, 'run')}")
     raise typer.Exit({"passed": 0, "failed": FINDINGS, "incomplete": INCOMPLETE}[result.verdict])

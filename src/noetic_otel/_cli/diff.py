@@ -72,12 +72,15 @@ def _find(source: Source, given: str, other: Run | None) -> tuple[Run, int | Non
 
 def _print(found: Diff, everything: bool) -> None:
     for letter, side in (("A", found.a), ("B", found.b)):
+        lacks = (
+            "it may yet call more steps" if side.live else "trace incomplete: steps may be missing"
+        )
         terminal.say(
             (f"{letter}  {side.run_id}", "bold"),
             f" attempt {side.attempt}  " if side.attempt else "  ",
             words.status(side.status),
             f"  {words.cost(side.cost, side.lower_bound)}",
-            ("  trace incomplete: steps may be missing" * (side.complete is False), "yellow"),
+            (f"  {lacks}" * (side.complete is False), "yellow"),
         )
     terminal.say()
     if not found.values_compared:

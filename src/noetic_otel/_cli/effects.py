@@ -66,7 +66,7 @@ def effects(
 def _read(source: Source, run_ids: list[str], partial: list[str]) -> Iterator[Effect]:
     source.rereads = True
     for run in map(source.run, dict.fromkeys(run_ids)) if run_ids else source.runs():
-        if run.gaps and run.status != "running":
+        if run.gaps and not run.live:
             partial.append(run.run_id)
         listed = list(effects_of(run))
         if listed and not source.origins:

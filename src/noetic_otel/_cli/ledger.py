@@ -42,7 +42,7 @@ def ledger(
     json: JsonOption = False,
 ) -> None:
     """Rebuild the ledger from spans, and say what a resume would run again."""
-    exposed = None
+    exposed, live = None, False
     if stored and (source.origins or at):
         raise UsageError(
             "STORED_NEEDS_STORE",
@@ -54,15 +54,16 @@ def ledger(
     else:
         moment = parse_moment(at or "end")
         run = source.run(run_id)
-        book = rebuild_ledger(run, moment)
+        book, live = rebuild_ledger(run, moment), run.live
         exposed = exposure(run, moment) if at or not json else None
     if json:
         terminal.say_json(as_json(book, exposed))
         return
-    _print(book, "as stored" if stored else f"at {at}" if at else "from its spans", everything)
+    origin = "as stored" if stored else f"at {at}" if at else "from its spans"
+    _print(book, origin, everything, live)
     if exposed is not None and book.through_attempt:
         _print_exposure(exposed, everything)
-    terminal.say_lines(words.gap_lines(book.gaps))
+    terminal.say_lines(words.gap_lines(book.gaps, live))
 
 
 def as_json(book: Ledger, exposed: Exposure | None) -> dict[str, Any]:
@@ -109,14 +110,14 @@ def parse_moment(text: str) -> At | None:
         ) from None
 
 
-def _print(book: Ledger, origin: str, everything: bool) -> None:
+def _print(book: Ledger, origin: str, everything: bool, live: bool) -> None:
     if not book.through_attempt and not book.next_seq:
         terminal.say((book.run_id, "bold"), " has no ledger here: no attempt of a durable run.")
         return
     terminal.say(
         (book.run_id, "bold"),
         f"  ledger {origin}, through attempt {book.through_attempt}",
-        ("" if book.complete else ", incomplete", "yellow"),
+        "" if book.complete else (", running", "blue") if live else (", incomplete", "yellow"),
     )
     rows: list[terminal.Line] = [
         [

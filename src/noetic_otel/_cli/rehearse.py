@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import textwrap
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated
 
@@ -28,6 +27,7 @@ _STYLES = {"replays": "green", "unknown": "yellow"}
 _ORDER = ("refused", "pauses", "repeats", "unknown")
 _NAMED_RUNS = 5
 _LISTED_STEPS = 30
+_MARGIN = 9
 
 
 @reads_runs
@@ -158,10 +158,10 @@ class _Summary:
             reason, *values = explain(group.first)
             # The other runs have paths and values of their own.
             whose = f"In {group.first.run_id}: " if len(group.run_ids) > 1 else ""
-            yield from _labelled("why", [whose + reason, *values])
-            yield from _labelled("cost", _priced(group.cost))
-            yield from _labelled("at risk", _priced(group.at_risk))
-            yield from _labelled("runs", [some(group.run_ids, _NAMED_RUNS)])
+            yield from words.labelled("why", [whose + reason, *values], _MARGIN)
+            yield from words.labelled("cost", _priced(group.cost), _MARGIN)
+            yield from words.labelled("at risk", _priced(group.at_risk), _MARGIN)
+            yield from words.labelled("runs", [some(group.run_ids, _NAMED_RUNS)], _MARGIN)
             yield ()
         if not (count := self.verdicts.total()):
             yield ["There is no unfinished run to rehearse."]
@@ -173,9 +173,3 @@ class _Summary:
 
 def _priced(cost: Cost) -> list[str]:
     return [] if cost == FREE else [words.cost(cost)]
-
-
-def _labelled(label: str, paragraphs: Iterable[str]) -> Iterator[Line]:
-    wrapped = (textwrap.wrap(each, 88, break_on_hyphens=False) for each in paragraphs)
-    for number, line in enumerate(line for lines in wrapped for line in lines):
-        yield (f"  {'' if number else label:9}", "dim"), line

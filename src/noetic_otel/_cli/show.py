@@ -111,10 +111,7 @@ def headline(run: Run) -> terminal.Line:
 
 def _footer(run: Run, audit: Audit) -> Iterator[terminal.Line]:
     yield from words.spending_lines(audit, run.unpriced_calls)
-    if run.live:
-        yield from ((("note: ", "dim"), it.message) for it in run.gaps if it.kind == "unfinished")
-    else:
-        yield from words.gap_lines(run.gaps)
+    yield from words.gap_lines(run.gaps, run.live)
     for anomaly in run.anomalies:
         if anomaly.kind != "orphan" or not run.attempts:
             yield ("note: ", "yellow"), anomaly.message

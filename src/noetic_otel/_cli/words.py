@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from noetic_otel._cli.terminal import Line
@@ -48,7 +49,17 @@ def cost(spent: Cost, lower_bound: bool = False) -> str:
     return ", ".join(filter(None, (duration(spent.seconds), paid)))
 
 
-def gap_lines(gaps: Sequence[Gap]) -> Iterator[Line]:
+def labelled(label: str, paragraphs: Iterable[str], width: int = 7) -> Iterator[Line]:
+    """Wrapped text, with the label in a margin of that width."""
+    wrapped = (textwrap.wrap(each, 97 - width, break_on_hyphens=False) for each in paragraphs)
+    for number, line in enumerate(line for lines in wrapped for line in lines):
+        yield (f"  {'' if number else label:{width}}", "dim"), line
+
+
+def gap_lines(gaps: Sequence[Gap], live: bool = False) -> Iterator[Line]:
+    if live:
+        yield from ((("note: ", "dim"), gap.message) for gap in gaps if gap.kind == "unfinished")
+        return
     for gap in gaps[:_GAPS_SHOWN]:
         yield ("gap: ", "bold yellow"), gap.message
     if len(gaps) > _GAPS_SHOWN:

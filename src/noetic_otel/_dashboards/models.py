@@ -75,14 +75,14 @@ def build(selection: Selection) -> Board:
     failed = errors.listing(
         "Model calls that failed",
         [RUN, model, Column("Error", _ERROR), TRACE],
-        "The latest 50 that raised or were killed.",
+        "The latest 50 that raised or were interrupted.",
         "Open the trace to see whether a retry followed.",
         width=12,
     )
     failed_tools = tool_errors.listing(
         "Tool calls that failed",
         [RUN, tool, Column("Error", _ERROR), TRACE],
-        "The latest 50 that raised, returned an error or were killed.",
+        "The latest 50 that raised, returned an error or were interrupted.",
         "Open the trace to see what the model did next.",
         width=12,
     )
@@ -149,7 +149,7 @@ def build(selection: Selection) -> Board:
                 Number(
                     "Errors",
                     errors.value(),
-                    "Model calls that failed or were killed.",
+                    "Model calls that failed or were interrupted.",
                     "See them by model and type below.",
                     warn_at=1,
                     runs=failed.title,
@@ -242,7 +242,7 @@ def build(selection: Selection) -> Board:
                 Ranking(
                     "Tool errors",
                     tool_errors.top(COUNT, "tool", _ERROR),
-                    "Calls that raised, returned an error or were killed.",
+                    "Calls that raised, returned an error or were interrupted.",
                     "For invalid arguments, improve the tool's description.",
                     runs=failed_tools.title,
                     width=8,

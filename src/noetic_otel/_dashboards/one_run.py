@@ -246,7 +246,10 @@ _LABELS = (
     "(SELECT string_agg(name || '=' || value, ', ' ORDER BY name) FROM labels l"
     " WHERE l.run_key = t.run_key)"
 )
-_COMPLETE = "CASE complete WHEN TRUE THEN 'complete' WHEN FALSE THEN 'incomplete' END"
+_COMPLETE = (
+    "CASE WHEN complete THEN 'complete' WHEN status = 'running' THEN 'so far'"
+    " WHEN NOT complete THEN 'incomplete' END"
+)
 
 
 def _runs_on_offer(selection: Selection) -> str:

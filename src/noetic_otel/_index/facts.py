@@ -33,7 +33,9 @@ class View(Generic[T]):
 
 
 SUMMARY = View("summary", Summary, summarise, lambda it, _: replace(it, complete=False))
-EVIDENCE = View("evidence", Evidence, evidence_of, lambda it, loss: replace(it, gap=it.gap or loss))
+EVIDENCE = View(
+    "evidence", Evidence, evidence_of, lambda it, loss: replace(it, gap=it.gap or loss, live=False)
+)
 NEEDS = View("needs", Needs, needs_of, lambda it, _: replace(it, complete=False))
 
 

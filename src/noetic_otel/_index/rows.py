@@ -148,6 +148,7 @@ def _attempt_rows(made: RunRows) -> Iterator[Row]:
         yield (
             *made.of(first),
             attempt.outcome,
+            attempt.interrupted_by,
             error_type(first.span) if first.seq == 0 else None,
             attempt.start_ns,
             None if attempt.outcome == "running" else attempt.end_ns,

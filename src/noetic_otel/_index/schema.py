@@ -149,6 +149,7 @@ ATTEMPTS: Final = _of_spans(
     "attempts",
     "The part of a run that one process makes. Each resume is a new attempt.",
     ("outcome", TEXT, "`running`, `completed`, `failed`, `cancelled`, `paused`, `waiting`…"),
+    ("interrupted_by", TEXT, "`kill`, `shutdown` or `exit`, if its outcome is `interrupted`."),
     ("error_type", TEXT, "The type of its error, if it had one."),
     *_EXTENT,
     ("executed", INT, "Steps whose body ran."),

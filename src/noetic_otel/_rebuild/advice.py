@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec import Struct
 
@@ -13,6 +13,7 @@ from noetic_otel._rebuild.run import Run
 from noetic_otel._rebuild.values import Comparison, Outputs, Unsafe, outputs_of
 
 _LISTED = 10
+_FOR_A_CAP = ("evicted", "oversize")
 _KEEPABLE = frozenset({"recorded", "oversize", "write_failed"})
 
 
@@ -40,7 +41,7 @@ class Advice(Struct, frozen=True):
     over_cap: tuple[str, ...]
     """The runs that needed more than the caps that they had."""
     incomplete: tuple[str, ...]
-    """The runs with gaps in their traces, which may have needed more."""
+    """The runs that are still going or have gaps in their traces, and so may need more."""
     unsafe: tuple[Unsafe, ...] = ()
     """The steps that are unsafe to evict, first those whose entries caps have dropped most."""
 
@@ -73,8 +74,8 @@ def needs_of(run: Run) -> Needs:
             sizes[node.step_id] = size
         elif node.ledger_outcome == "unserialisable":
             refused[node.step_id] += 1
-    needed = max(map(len, _uncovered(run)), default=0)
-    fullest = next((found for found in _uncovered(run) if len(found) == needed), {})
+    needed = max((len(found) for _, found in _uncovered(run)), default=0)
+    fullest: Mapping[str, str] = next((it for _, it in _uncovered(run) if len(it) == needed), {})
     size = max(sizes.values(), default=0)
     over_cap = any(
         needed > (attempt.max_entries or needed) or size > (attempt.max_entry_bytes or size)
@@ -120,17 +121,40 @@ def combine(runs: Iterable[Needs]) -> Advice:
     )
 
 
-def _uncovered(run: Run) -> Iterator[dict[str, str]]:
-    """Play the run's commits into a ledger with no caps. After each new entry, give the path and
-    step id of those that nothing covers: covered ones are evicted first, so only these need room.
+def entries_used(run: Run) -> int:
+    """The smallest cap that would have kept every entry which this run went on to ask for."""
+    last_use: dict[str, int] = {}
+    for place, held in _uncovered(run):
+        node = run.commits[place]
+        if node.path in held and (node.outcome == "replayed" or node.rerun_cause in _FOR_A_CAP):
+            last_use[node.path] = place
+    needed = 1
+    for place, held in _uncovered(run):
+        # The oldest go first, and may if nothing asks for them again.
+        while held and last_use.get(next(iter(held)), -1) < place:
+            held.popitem(last=False)
+        needed = max(needed, len(held))
+    return needed
+
+
+def bytes_used(run: Run) -> int:
+    """The largest entry that a cap refused, and that this run went on to ask for."""
+    asked = {node.path for node in run.nodes if node.rerun_cause == "oversize"}
+    return max((_size(node) for node in run.commits if node.path in asked), default=0)
+
+
+def _uncovered(run: Run) -> Iterator[tuple[int, OrderedDict[str, str]]]:
+    """Play the run's commits into a ledger with no caps. After each step's commit, give its
+    place, and the path and step id of those that nothing covers, oldest first. Covered ones are
+    evicted first, so only these need room.
     """
-    uncovered: dict[str, str] = {}
+    uncovered: OrderedDict[str, str] = OrderedDict()
     parents: dict[str, str] = {}
     below: defaultdict[str, list[str]] = defaultdict(list)
     kept: set[str] = set()
     paths = {node.ledger_seq: node.path for node in run.commits}
 
-    for node in run.commits:
+    for place, node in enumerate(run.commits):
         for drop in drops(node) if node.span.events else ():
             if drop.reason == "diverged" and drop.first_seq is not None:
                 last = min(drop.last_seq or 0, drop.first_seq + len(paths))
@@ -155,7 +179,7 @@ def _uncovered(run: Run) -> Iterator[dict[str, str]]:
         if not node.receipt and (moved if path in kept else written):
             kept.add(path)
             uncovered[path] = node.step_id
-            yield uncovered
+        yield place, uncovered
 
 
 def _size(node: Node) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import cached_property
 
-from noetic_otel._rebuild.advice import Advice, advise
+from noetic_otel._rebuild.advice import advise, bytes_used, entries_used
 from noetic_otel._rebuild.run import Run
 
 EXPECTED = frozenset(
@@ -97,15 +97,20 @@ class Remedies:
         self._run = run
 
     @cached_property
-    def _advice(self) -> Advice:
-        return advise([self._run])
+    def _for_caps(self) -> dict[str, str]:
+        run, worst = self._run, advise([self._run])
+        used = (entries_used(run), bytes_used(run)) if run.complete else (0, 0)
+        entries = _enough("max_entries", used[0], worst.max_entries)
+        size = _enough("max_entry_bytes", used[1], worst.max_entry_bytes)
+        return {"evicted": entries, "oversize": f"{size} Or return a reference to the data."}
 
     def of(self, cause: str) -> str:
-        if cause == "evicted":
-            return f"Retention(max_entries={self._advice.max_entries}) would have been enough."
-        if cause == "oversize":
-            return (
-                f"Retention(max_entry_bytes={self._advice.max_entry_bytes}) would have been enough."
-                " Or return a reference to the data."
-            )
+        if cause in ("evicted", "oversize"):
+            return self._for_caps[cause]
         return _WORDS.get(cause, _UNKNOWN)[1]
+
+
+def _enough(cap: str, used: int, worst: int) -> str:
+    """``used`` is 0 if the trace lacks the spans that would tell."""
+    words = f"Retention({cap}={used or worst}) would have been enough."
+    return f"{words} A kill at the worst moment needs {worst}." if 0 < used < worst else words

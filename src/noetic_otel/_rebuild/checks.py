@@ -91,6 +91,7 @@ class Evidence(Struct, frozen=True, array_like=True, gc=False):
     unpriced: int
     unmetered: int
     may_hide_repeats: bool
+    live: bool = False
 
 
 def check_runs(runs: Iterable[Run], rules: Rules) -> Check:
@@ -120,6 +121,7 @@ def evidence_of(
         unpriced=run.unpriced_calls,
         unmetered=len(run.unmetered),
         may_hide_repeats=may_hide_repeats(run),
+        live=run.live,
     )
 
 
@@ -182,7 +184,7 @@ def _broken(run: Evidence, rules: Rules) -> Iterator[tuple[str, str]]:
 
 def _unproven(run: Evidence, rules: Rules) -> Iterator[tuple[str, str]]:
     if run.gap is not None:
-        yield "complete", run.gap
+        yield "running" if run.live else "complete", run.gap
     if run.is_foreign:
         for rule in ("no_findings", "no_reruns", "no_drops", "max_passes", "max_attempts"):
             if (asked := getattr(rules, rule)) is not None and asked is not False:

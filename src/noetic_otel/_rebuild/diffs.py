@@ -26,6 +26,8 @@ class Side(Struct, frozen=True):
     complete: bool | None
     cost: Cost
     lower_bound: bool = False
+    live: bool = False
+    """It is still running, and its trace lacks nothing else."""
 
 
 class StepSide(Struct, frozen=True):
@@ -181,7 +183,10 @@ class _View:
                 status = attempt.outcome
                 cost = total(run.cost(top) for top in run.children() if top.attempt == self.attempt)
         short = any(self.attempt in (None, call.attempt) for call in run.unmetered)
-        return Side(run.run_id, self.attempt, status, run.complete, cost, short)
+        # An attempt that has ended lacks nothing just because a later one is under way.
+        live = run.live and self.attempt in (None, run.through_attempt)
+        complete = not live if run.live else run.complete
+        return Side(run.run_id, self.attempt, status, complete, cost, short, live)
 
 
 def _align(

@@ -9,7 +9,7 @@ from operator import attrgetter
 
 from msgspec import Struct, field
 
-from noetic_otel._conventions import attrs
+from noetic_otel._conventions import attrs, failures
 from noetic_otel._conventions.span import Span
 from noetic_otel._rebuild import dialects
 from noetic_otel._rebuild.calls import count_calls, subtree_usage, unmetered_calls
@@ -37,6 +37,8 @@ class Attempt(Struct, frozen=True):
     max_entries: int | None
     max_entry_bytes: int | None
     """``None`` if the cap was lifted."""
+    interrupted_by: str | None = None
+    """``kill``, ``shutdown`` or ``exit``, if it was interrupted."""
 
 
 class Run(Struct, frozen=True, eq=False, dict=True):
@@ -214,6 +216,7 @@ def _attempt(number: int, nodes: list[Node]) -> Attempt:
         # The root step shares its parent with the start. If it has ended, so has the attempt.
         beside = (n for n in nodes if n.kind and start and n.span.parent_id == start.span.parent_id)
         outcome = next((node.outcome for node in beside), "running")
+    by = text(head.span.attributes, failures.INTERRUPTED_BY) if head else ""
     return Attempt(
         number,
         "completed" if outcome == "replayed" else outcome,
@@ -223,6 +226,7 @@ def _attempt(number: int, nodes: list[Node]) -> Attempt:
         *_extent([head] if head and head.span.end_ns else nodes),
         count(caps, attrs.MAX_ENTRIES),
         count(caps, attrs.MAX_ENTRY_BYTES),
+        (by or "kill") if outcome == "interrupted" else None,
     )
 
 

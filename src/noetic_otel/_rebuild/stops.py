@@ -85,10 +85,10 @@ def stops(run: Run, attempt: int, now_ns: int) -> list[Stop]:
 
 
 def at_fault(run: Run) -> set[Node]:
-    """The spans where a failure began, or that a kill struck, in any attempt."""
+    """The spans where a failure began, or that a kill struck. A shutdown is no step's fault."""
     began = {spread.origin(nodes) for nodes in spread.new_chains(run)}
-    if any(attempt.outcome == "interrupted" for attempt in run.attempts):
-        began.update(_innermost(run.nodes, "interrupted"))
+    if died := {it.number for it in run.attempts if it.interrupted_by in ("kill", "exit")}:
+        began.update(it for it in _innermost(run.nodes, "interrupted") if it.attempt in died)
     return began
 
 

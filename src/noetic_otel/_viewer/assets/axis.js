@@ -5,7 +5,12 @@ import { icon, lookOf } from "./parts.js";
 import { tickLabel, ticksOf } from "./scale.js";
 import { duration, figure, joined } from "./words.js";
 
-const killed = (segment) => segment.attempt?.outcome === "interrupted";
+const INTERRUPTIONS = { kill: "killed", shutdown: "stopped", exit: "exited" };
+
+/** How an attempt ended, in the word that `why` uses. */
+export const endingOf = (attempt) => INTERRUPTIONS[attempt.interrupted_by] ?? attempt.outcome;
+
+const interrupted = (segment) => segment.attempt?.outcome === "interrupted";
 
 /** `view` is `{ scale, zoom, width, x }`, where `x` turns a place into a fraction of the track. */
 export const axis = component(["view", "onZoom"], (props) => {
@@ -68,18 +73,18 @@ function heading(segment, x) {
     `div.segment.${lookOf(attempt.outcome)}`,
     {
       style: between(Math.max(0, x(segment.left)), Math.min(1, x(segment.right))),
-      title: joined(`Attempt ${attempt.number}`, attempt.outcome, facts),
+      title: joined(`Attempt ${attempt.number}`, endingOf(attempt), facts),
     },
     el("b", `Attempt ${attempt.number}`),
     el("span.facts", facts),
-    el("span.ending", icon(lookOf(attempt.outcome)), killed(segment) ? "killed" : attempt.outcome),
+    el("span.ending", icon(lookOf(attempt.outcome)), endingOf(attempt)),
   );
 }
 
-/** The kill's line, which runs through the rows of its own attempt only. */
+/** The line of a kill or a shutdown, which runs through the rows of its own attempt only. */
 export function cut({ scale, x }, attempt) {
   const segment = scale.segmentOf(attempt, 0);
-  if (!killed(segment) || segment.attempt.number !== attempt) return null;
+  if (!interrupted(segment) || segment.attempt.number !== attempt) return null;
   const left = x(scale.place(attempt, segment.attempt.stop));
   return left >= 0 && left <= 1 && el("div.cut", { style: { left: percent(left) } });
 }
@@ -96,7 +101,8 @@ export function backdrop({ scale, zoom, width, x }) {
       return [
         ticksOf(segment, zoom, width).map(([place]) => line("rule", place)),
         next && el("div.break", { style: pause }),
-        killed(segment) && line("kill", scale.place(segment.attempt.number, segment.attempt.stop)),
+        interrupted(segment) &&
+          line("kill", scale.place(segment.attempt.number, segment.attempt.stop)),
       ];
     }),
   );

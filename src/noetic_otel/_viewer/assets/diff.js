@@ -254,7 +254,7 @@ const comparison = component(["diff", "keys"], (props) => {
 
   return () => {
     const { a, b, values_compared, results_compared, first_divergence: found } = props.diff;
-    const partial = a.complete === false || b.complete === false;
+    const partial = [a, b].some((it) => it.complete === false && !it.live);
     const summary = found
       ? ["They first diverge at ", el("code", found.path), `: ${CHANGES[found.change]}.`]
       : results_compared
@@ -272,6 +272,8 @@ const comparison = component(["diff", "keys"], (props) => {
         notice("warn", "They come from different stores, so inputs and outputs can't be compared."),
       partial &&
         notice("warn", "A trace is incomplete, so a step that seems missing may have run."),
+      (a.live || b.live) &&
+        notice("warn", "A run is still going, so a step that seems missing may yet run."),
       el("div.pair.sides", side(a), el("div.changes"), side(b)),
       virtualList({
         count: lines.value.length,

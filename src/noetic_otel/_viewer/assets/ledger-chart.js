@@ -1,6 +1,6 @@
 // Entries held through the run, against the cap, with each drop and the exposure.
 
-import { between } from "./axis.js";
+import { between, endingOf } from "./axis.js";
 import { component, computed, el, percent } from "./dom.js";
 import { figure } from "./words.js";
 
@@ -67,7 +67,7 @@ function band({ attempt, from, to }, { last, top }) {
     el(
       "span",
       `Attempt ${attempt.number}`,
-      attempt.outcome === "interrupted" && el("b", " killed"),
+      attempt.outcome === "interrupted" && el("b", ` ${endingOf(attempt)}`),
     ),
     cap != null &&
       cap < top &&
