@@ -123,15 +123,16 @@ def combine(runs: Iterable[Needs]) -> Advice:
 
 def entries_used(run: Run) -> int:
     """The smallest cap that would have kept every entry which this run went on to ask for."""
-    last_use: dict[str, int] = {}
+    last_use: dict[str, tuple[int, int]] = {}
     for place, held in _uncovered(run):
         node = run.commits[place]
         if node.path in held and (node.outcome == "replayed" or node.rerun_cause in _FOR_A_CAP):
-            last_use[node.path] = place
+            last_use[node.path] = node.attempt, node.span.start_ns
     needed = 1
     for place, held in _uncovered(run):
+        now = run.commits[place].attempt, run.commits[place].span.end_ns
         # The oldest go first, and may if nothing asks for them again.
-        while held and last_use.get(next(iter(held)), -1) < place:
+        while held and last_use.get(next(iter(held)), (0, 0)) < now:
             held.popitem(last=False)
         needed = max(needed, len(held))
     return needed
