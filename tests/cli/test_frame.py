@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from noetic_otel._cli import COMMANDS, words
+from scripts.reference import commands, spellings
 from tests.support.command import command
 from tests.support.traces import span, write_trace
 
@@ -19,7 +20,20 @@ def test_version_and_help():
     assert re.fullmatch(r"noetic-otel \d+\.\d+\S*\n", command("--version").out)
     listed = command("--help").out
     assert all(name in listed for name in COMMANDS)
-    assert all(command(name, "--help").status == 0 for name in COMMANDS)
+
+
+def test_every_help_fits_80_columns_and_cuts_nothing_short(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    for name, found in commands():
+        shown = command(*name.split()[1:], "--help")
+        assert shown.status == 0
+        assert max(map(len, shown.out.splitlines())) <= 80, name
+        assert not re.search(r"<\w+|\[\[|\{[A-Z]|\*\*|\.{4}", shown.out), name
+        unwrapped = "".join(shown.out.split())
+        for parameter in (it for it in found.params if not it.hidden):
+            assert parameter.help, (name, parameter.name)
+            for text in (parameter.help, *spellings(parameter)):
+                assert "".join(text.split()) in unwrapped, (name, text)
 
 
 @pytest.mark.parametrize(

@@ -287,7 +287,7 @@ def test_each_run_gets_its_verdict_and_nothing_is_done(deploy):
         "root_gains": ("refused", "RUN_ARGUMENTS_CHANGED"),
         "inserted": ("unknown", "new_work"),
         "calls_out": ("unknown", "blocked"),
-        "calls_out_from_c": ("unknown", "raised"),
+        "calls_out_from_c": ("unknown", "blocked"),
         "starts_a_program": ("unknown", "blocked"),
         "starts_a_run": ("unknown", "blocked"),
         "raises": ("unknown", "raised"),

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from noetic_otel._cli import terminal
+from noetic_otel._cli.help import Command, Group
 from noetic_otel.errors import NoeticError, UsageError
 
 Commands = Mapping[str, tuple[str, str]]
@@ -35,20 +36,23 @@ def run(arguments: list[str], commands: Commands, groups: Sequence[str]) -> None
 
 def build(commands: Commands, groups: Sequence[str]) -> typer.Typer:
     app = typer.Typer(
+        cls=Group,
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
-        rich_markup_mode="markdown",
-        context_settings={"help_option_names": ["-h", "--help"]},
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     )
     app.callback()(_root)
     for name, (group, target) in sorted(commands.items(), key=lambda row: groups.index(row[1][0])):
         module, _, attribute = target.partition(":")
         command = getattr(importlib.import_module(f"noetic_otel._cli.{module}"), attribute)
         if isinstance(command, typer.Typer):
-            app.add_typer(command, name=name, rich_help_panel=group)
+            for each in command.registered_commands:
+                each.cls = Command
+            app.add_typer(command, name=name, cls=Group, rich_help_panel=group)
         else:
-            app.command(name, rich_help_panel=group)(command)
+            app.command(name, cls=Command, rich_help_panel=group)(command)
     return app
 
 

@@ -62,7 +62,7 @@ def rehearse(
     """Say what would happen to recorded runs if today's code resumed them.
 
     No side effect, model call or other new work runs, and nothing is stored or exported. The code
-    between steps does run, with no network, and **its file writes still happen**.
+    between steps does run, with no network, and its file writes still happen.
 
     Exit status: 0 every run replays, 1 otherwise.
     """

@@ -5,19 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import math
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import send_handle
 from typing import Any, NamedTuple
 
 import anyio
 
 from noetic_otel._core.placement import ThisProcess
 from noetic_otel._core.rehearsing import Rehearsing
-from noetic_otel._rehearsal import network
+from noetic_otel._rehearsal import network, system_calls
 from noetic_otel._rehearsal.copies import Copy, ListedDigester, Read, ScratchStore
 from noetic_otel._rehearsal.observer import Observer, Obstacle
 from noetic_otel._rehearsal.recorded import Recorded
@@ -50,11 +52,19 @@ class Setup(NamedTuple):
     """The copy comes back, with all else that the rehearsal read."""
 
 
+class Ready(NamedTuple):
+    workflows: set[str]
+    background: set[int]
+
+
 class Done(NamedTuple):
     report: Rehearsal
     copy: Copy | None
     exits: bool
-    """The run's code would not unwind, so the next run needs a new process."""
+    """The run's code would not unwind, or may remember that the network was down. So
+    the next run needs a new process."""
+    judged_at: float = math.inf
+    """By the monotonic clock. What the code did later, as it unwound, is no part of the report."""
 
 
 def main() -> None:
@@ -64,6 +74,11 @@ def main() -> None:
     Process.is_rehearsing, Rehearsing.current = True, Rehearsing()
     logging.getLogger("noetic_otel").disabled = True
     network.cut_off(_note_blocked)
+    listener = system_calls.hold_connections()
+    link.send(listener is not None)
+    if listener is not None:
+        send_handle(link, listener, os.getppid())
+        os.close(listener)
 
     def read(method: str, name: str) -> Any:
         with lock:
@@ -78,7 +93,10 @@ def main() -> None:
         importing = ThisProcess.is_importing.set(True)
         steps = setup.load()
         ThisProcess.is_importing.reset(importing)
-        link.send(_workflows(steps))
+        network.note_background()
+        if listener is None:
+            system_calls.die_at_connections()
+        link.send(Ready(_workflows(steps), network.BACKGROUND))
         while True:
             _Stage(link.recv(), read, setup, finish).rehearse(steps)
     except UsageError as error:
@@ -99,7 +117,8 @@ def _workflows(steps: Sequence[Step]) -> set[str]:
 
 def _note_blocked(words: str) -> None:
     if isinstance(observer := Rehearsing.current, Observer):
-        observer.end(Obstacle("blocked", f"The code between steps {words}, which was blocked."))
+        observer.saw_no_network = True
+        observer.end(Obstacle("blocked", network.blocked(words)))
 
 
 class _Stage:
@@ -121,6 +140,7 @@ class _Stage:
         self._idle_looks = 0
         self._unwound = threading.Event()
         self._report = Rehearsal(run.run_id, "unknown")
+        self._judged_at = math.inf
 
     def rehearse(self, steps: Sequence[Step]) -> None:
         Rehearsing.current = self._observer
@@ -139,7 +159,7 @@ class _Stage:
         watcher.join()
         self._runtime.close()
         self._store.close()
-        self._done(exits=False)
+        self._done(exits=self._observer.saw_no_network)
 
     def _resume(self, steps: Sequence[Step]) -> object:
         engine, run = self._engine, self._copy.run
@@ -155,12 +175,13 @@ class _Stage:
         return drive_sync(engine, *resumed_call(engine, run.run_id, _root_for(run, steps), False))
 
     def _judge(self) -> None:
-        attempt = self._observer.attempt
+        attempt, self._judged_at = self._observer.attempt, time.monotonic()
         with attempt.transaction if attempt else contextlib.nullcontext():
             self._report = Judge(self._observer, self._copy.run, self._outcome).report()
 
     def _done(self, *, exits: bool) -> None:
-        self._finish(Done(self._report, self._copy if self._setup.saves else None, exits))
+        copy = self._copy if self._setup.saves else None
+        self._finish(Done(self._report, copy, exits, self._judged_at))
 
     def _watch(self) -> None:
         observer, calls, since = self._observer, 0, time.monotonic()

@@ -1,14 +1,11 @@
-"""Cuts this process off from the network, for good."""
+"""Cuts Python's sockets off from the network, for good. ``system_calls`` does it for the rest."""
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import errno
 import os
-import platform
-import struct
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -27,8 +24,16 @@ _NETWORK = {
 _PROGRAMS = {"subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.fork"}
 _DESCRIBE_THE_MACHINE = {"uname", "lsb_release", "file", "ldconfig"}
 """The providers' SDKs run these, by way of ``platform``, for their requests' headers."""
-_SYSTEM_CALLS = {"x86_64": (42, 44), "aarch64": (203, 206)}
-"""The numbers of ``connect`` and ``sendto``."""
+
+
+BACKGROUND: set[int] = set()
+"""The threads that the application started as it was imported, such as a pool's. They connect
+whenever they like, so their calls are refused but laid to no run."""
+
+
+def note_background() -> None:
+    others = (it for it in threading.enumerate() if it is not threading.current_thread())
+    BACKGROUND.update(it.native_id for it in others if it.native_id is not None)
 
 
 def cut_off(on_blocked: Callable[[str], None]) -> None:
@@ -45,35 +50,12 @@ def cut_off(on_blocked: Callable[[str], None]) -> None:
             words = f"tried to start {program}"
         else:
             return
-        if CURRENT.get() is not None:
+        if CURRENT.get() is not None or threading.get_native_id() not in BACKGROUND:
             on_blocked(words)
         raise OSError(errno.ENETUNREACH, "A rehearsal has no network")
 
     sys.addaudithook(audit)
-    if sys.platform == "linux" and platform.machine() in _SYSTEM_CALLS:
-        _filter_system_calls(*_SYSTEM_CALLS[platform.machine()])
 
 
-def _filter_system_calls(connect: int, sendto: int) -> None:
-    """Clients that are written in C or Rust, as psycopg's and gRPC's are, raise no audit event."""
-    load, if_equal, give = 0x20, 0x15, 0x06
-    allow, refuse = 0x7FFF0000, 0x00050000 | errno.ENETUNREACH
-    number, address_length = 0, 16 + 5 * 8
-    program = [
-        (load, 0, 0, number),
-        (if_equal, 3, 0, connect),
-        (if_equal, 0, 3, sendto),
-        # With no address it is a plain `send`, by which an event loop wakes itself.
-        (load, 0, 0, address_length),
-        (if_equal, 1, 0, 0),
-        (give, 0, 0, refuse),
-        (give, 0, 0, allow),
-    ]
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in program))
-    header = struct.pack("HP", len(program), ctypes.addressof(code))
-    no_new_privileges, set_seccomp, as_filter = 38, 22, 2
-    zero, one = ctypes.c_ulong(0), ctypes.c_ulong(1)
-    with contextlib.suppress(OSError, AttributeError):
-        prctl = ctypes.CDLL(None).prctl
-        prctl(no_new_privileges, one, zero, zero, zero)
-        prctl(set_seccomp, ctypes.c_ulong(as_filter), header, zero, zero)
+def blocked(words: str) -> str:
+    return f"The code between steps {words}, which was blocked."

@@ -49,6 +49,7 @@ class Observer(Rehearsing):
         """By path, the calls whose bodies were withheld."""
         self.results: dict[str, bytes] = {}
         self.obstacle: Obstacle | None = None
+        self.saw_no_network = False
         self.ended = threading.Event()
         self.on_end: Callable[[], None] = lambda: None
         self._host = host

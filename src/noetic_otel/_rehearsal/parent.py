@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 from collections import deque
@@ -11,11 +12,14 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
 from typing import Self
 
-from noetic_otel._rehearsal.child import Done, Setup
+from noetic_otel._rehearsal import network
+from noetic_otel._rehearsal.child import Done, Ready, Setup
 from noetic_otel._rehearsal.copies import Copy
 from noetic_otel._rehearsal.report import Rehearsal
+from noetic_otel._rehearsal.system_calls import Refuser
 from noetic_otel._store.protocol import Store
 from noetic_otel.errors import UsageError
 
@@ -33,6 +37,8 @@ class Child:
         self.workflows: set[str] = set()
         """Those that the code offers, once it has been imported."""
         self._started: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._refuser: Refuser | None = None
+        self._background: set[int] = set()
 
     def __enter__(self) -> Self:
         return self
@@ -55,45 +61,70 @@ class Child:
                 env=os.environ | {"OTEL_SDK_DISABLED": "true"},
             )
         self._started = process, link
-        answer: set[str] | tuple[str, str, str]
+        answer: Ready | tuple[str, str, str]
         answer = "IMPORT_FAILED", "Importing the steps ended or hung their process.", ""
         try:
             link.send(sys.path)
             link.send(self._setup)
+            if link.poll(_IMPORT_SECONDS) and link.recv():
+                self._refuser = Refuser(recv_handle(link))
             answer = link.recv() if link.poll(_IMPORT_SECONDS) else answer
         except (EOFError, OSError):
             pass
-        if not isinstance(answer, set):
+        if not isinstance(answer, Ready):
             self._stop()
             raise UsageError(*answer)
-        self.workflows = answer
+        self.workflows, self._background = answer
         return link
 
     def rehearse(self, copy: Copy, store: Store) -> Done:
         """``store`` has whatever else the run reads."""
-        link, words = self.start(), "The code between steps never let the rehearsal end."
+        link, run_id = self.start(), copy.run.run_id
+        if (refuser := self._refuser) is not None:
+            refuser.begin(self._background)
+        done = self._converse(link, copy, store)
+        if (refusal := refuser.first if refuser else None) is not None:
+            # The code may have caught the error, and then gone a way that a resume would not.
+            if refusal.at < done.judged_at:
+                done = _unknown(
+                    run_id, "blocked", network.blocked(f"tried to reach {refusal.address}")
+                )
+            done = done._replace(exits=True)
+        if done.exits:
+            self._stop()
+        return done
+
+    def _converse(self, link: Connection, copy: Copy, store: Store) -> Done:
+        cause, words = "crashed", "The code between steps never let the rehearsal end."
         try:
             link.send(copy)
             while link.poll(self._setup.patience + _LONGEST_RUN_SECONDS):
                 if isinstance(message := link.recv(), Done):
-                    if message.exits:
-                        self._stop()
                     return message
                 method, name = message
                 link.send(getattr(store, method)(name))
         except (EOFError, OSError):
             words = "The code between steps ended its process."
-        self._stop()
-        report = Rehearsal(copy.run.run_id, "unknown", cause="crashed", reason=words)
-        return Done(report, None, exits=True)
+            if self._stop() == -signal.SIGSYS:
+                cause, words = "blocked", network.blocked("tried to reach the network")
+        return _unknown(copy.run.run_id, cause, words)
 
-    def _stop(self) -> None:
+    def _stop(self) -> int | None:
+        """Gives the process's exit status."""
         started, self._started = self._started, None
-        if started is not None:
-            process, link = started
-            process.kill()
-            process.wait()
-            link.close()
+        refuser, self._refuser = self._refuser, None
+        if refuser is not None:
+            refuser.close()
+        if started is None:
+            return None
+        process, link = started
+        process.kill()
+        link.close()
+        return process.wait()
+
+
+def _unknown(run_id: str, cause: str, reason: str) -> Done:
+    return Done(Rehearsal(run_id, "unknown", cause=cause, reason=reason), None, exits=True)
 
 
 class Children:

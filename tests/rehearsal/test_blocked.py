@@ -1,0 +1,94 @@
+"""Code that catches the error of a blocked call has gone a way that a resume would not."""
+
+import socket
+import sys
+
+import pytest
+
+from tests.rehearsal.deploys import Deploy
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="seccomp")]
+
+PROGRAM = """
+import _thread, contextlib, ctypes, functools, pwd, socket, threading, time
+
+def connect(port, library=ctypes.CDLL):
+    address = b"\\2\\0" + port.to_bytes(2) + bytes([127, 0, 0, 1, *[0] * 8])
+    with socket.socket() as plain:
+        library(None).connect(plain.fileno(), address, 16)
+
+def by_python(port):
+    with contextlib.suppress(OSError):
+        socket.create_connection(("127.0.0.1", port))
+
+def in_a_bare_thread(work, port):
+    done = threading.Event()
+    _thread.start_new_thread(lambda: (work(port), done.set()), ())
+    done.wait()
+
+def pool():
+    while True:
+        connect(PORT), by_python(PORT), time.sleep(0.001)
+
+«pass→threading.Thread(target=pool, daemon=True).start()»
+WAYS = {
+    "caught": connect,
+    "holding_the_gil": lambda port: connect(port, ctypes.PyDLL),
+    "c_thread": functools.partial(in_a_bare_thread, connect),
+    "python_thread": functools.partial(in_a_bare_thread, by_python),
+    "remembered_c": functools.cache(connect),
+    "remembered_python": functools.cache(by_python),
+    "innocent": lambda port: time.sleep(0.05),
+    "looks_up_a_user": lambda port: pwd.getpwuid(os.getuid()),
+}
+
+@step
+def work(last):
+    die(last)
+
+@step
+def main(way):
+    work(False)
+    «pass→WAYS[way](PORT)»
+    work(True)
+"""
+NO_LISTENER = """
+from noetic_otel._rehearsal import parent
+from noetic_otel._cli import main
+older = "import noetic_otel._rehearsal.system_calls as s; s._NEW_LISTENER = 1 << 30; "
+parent._MAIN = older + parent._MAIN
+main()
+"""
+BLOCKED = ["caught", "holding_the_gil", "c_thread", "python_thread"]
+BLOCKED += [f"remembered_{way} {turn}" for way in ("c", "python") for turn in (1, 2)]
+
+
+@pytest.fixture(scope="module")
+def deploy(tmp_path_factory):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        program = f"PORT = {server.getsockname()[1]}\n{PROGRAM}"
+        deploy = Deploy(tmp_path_factory.mktemp("blocked"), program)
+        names = [*BLOCKED, "innocent", "looks_up_a_user"]
+        deploy.run({name: ("main", name.split()[:1], {}) for name in names}, doomed=True)
+        deploy.check_out(2)
+        yield deploy
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+
+
+def test_a_blocked_call_is_never_taken_for_a_replay(deploy):
+    reports = deploy.rehearse("--store", "store.db")
+    for name in BLOCKED:
+        report = reports.pop(name)
+        assert (report["verdict"], report["cause"]) == ("unknown", "blocked"), name
+        assert "tried to reach 127.0.0.1" in report["reason"]
+    assert [report["verdict"] for report in reports.values()] == ["replays"] * 2
+
+
+def test_nor_is_it_where_the_kernel_gives_no_listener(deploy):
+    arguments = "rehearse", "caught", "innocent", "--step", "app", "--store", "store.db"
+    done = deploy.python("-c", NO_LISTENER, *arguments)
+    assert "unknown: 1 run (blocked)" in done.stdout, done.stderr
+    assert "tried to reach the network" in done.stdout
+    assert "1 replays" in done.stdout
