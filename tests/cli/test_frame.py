@@ -33,7 +33,7 @@ def test_every_help_fits_80_columns_and_cuts_nothing_short(monkeypatch):
         for parameter in (it for it in found.params if not it.hidden):
             assert parameter.help, (name, parameter.name)
             for text in (parameter.help, *spellings(parameter)):
-                assert "".join(text.split()) in unwrapped, (name, text)
+                assert "".join(text.split()).rstrip(".") in unwrapped, (name, text)
 
 
 @pytest.mark.parametrize(

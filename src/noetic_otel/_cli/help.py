@@ -65,7 +65,8 @@ def _argument(parameter: Any) -> str:
     name: str = (parameter.metavar or parameter.name.upper()).removesuffix("...")
     if name.startswith("["):
         return str(parameter.metavar)
-    return (name if parameter.required else f"[{name}]") + "..." * (parameter.nargs == -1)
+    more = "..." if parameter.nargs == -1 else ""
+    return f"{name}{more}" if parameter.required else f"[{name}]{more}"
 
 
 def _option(parameter: Any) -> tuple[str, str]:
