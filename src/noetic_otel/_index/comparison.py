@@ -140,7 +140,8 @@ _FIGURES = f"""
 events AS (
   SELECT r.run_key, r.workflow, r.side, 'workflow' AS subject, r.workflow AS name,
     CASE WHEN t.outcome = 'failed' THEN 'failed' ELSE 'killed' END AS measure
-  FROM {_of_runs("attempts")} WHERE t.outcome IN ('failed', 'interrupted') AND {_SAME_VERSION}
+  FROM {_of_runs("attempts")}
+  WHERE (t.outcome = 'failed' OR t.interrupted_by IN ('kill', 'exit')) AND {_SAME_VERSION}
   UNION SELECT run_key, workflow, side, 'workflow', workflow, 'failed'
   FROM sides WHERE status = 'failed' AND run_key NOT IN (SELECT run_key FROM attempts)
   UNION SELECT r.run_key, r.workflow, r.side, 'step', t.caller,

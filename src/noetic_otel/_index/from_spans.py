@@ -11,6 +11,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import count
+from typing import NamedTuple
 
 import msgspec
 
@@ -34,16 +35,29 @@ _NO_RESOURCE: Attributes = {}
 _decoder = msgspec.msgpack.Decoder(list[tuple[Attributes, list[Span]]])
 
 
+class _Kept(NamedTuple):
+    """What is kept of a trace: how many spans, in the batches from ``first`` to ``last``."""
+
+    spans: int
+    first: int
+    last: int
+
+
 def keep(connection: Connection, spans: list[Span], *, content: bool, file: str = "") -> None:
     traces: defaultdict[str, list[Span]] = defaultdict(list)
     for span in spans if content else without_content(spans):
         traces[storable(span.trace_id)].append(span)
+    batch = int(clock.now() * 1e9)
     chunks = [
-        (trace_id, file, max(max(it.start_ns, it.end_ns) for it in own), len(own), _pack(own))
+        (trace_id, file, batch, _last_activity(own), len(own), _pack(own))
         for trace_id, own in traces.items()
     ]
     database.insert(connection, schema.SPANS, chunks)
     enqueue(connection, {trace_id: len(own) for trace_id, own in traces.items()})
+
+
+def _last_activity(spans: list[Span]) -> int:
+    return max(max(it.start_ns, it.end_ns) for it in spans)
 
 
 def enqueue(connection: Connection, traces: dict[str, int]) -> None:
@@ -64,7 +78,7 @@ def build(connection: Connection, *, exact: bool, content: bool, most: int = TRA
     waiting = select_among(connection, sql, "trace_id", set(oldest))
     if not waiting:
         return 0
-    traces = _load(connection, _affordable(connection, oldest))
+    traces = _load(connection, dict(_affordable(_find(connection, oldest))))
     old_keys = _add_related(connection, traces)
 
     rows: Rows = defaultdict(list)
@@ -129,28 +143,35 @@ def expire(connection: Connection, before: float) -> int:
     return len(trace_ids)
 
 
-def _affordable(connection: Connection, trace_ids: list[str]) -> Iterator[str]:
+def _find(connection: Connection, trace_ids: Iterable[str]) -> dict[str, _Kept]:
+    kept = dict.fromkeys(trace_ids, _Kept(0, 0, 0))
+    sql = "SELECT trace_id, SUM(spans), MIN(batch), MAX(batch) FROM index_spans WHERE {} GROUP BY 1"
+    return kept | {it[0]: _Kept(*it[1:]) for it in select_among(connection, sql, "trace_id", kept)}
+
+
+def _affordable(traces: dict[str, _Kept]) -> Iterator[tuple[str, _Kept]]:
     """As many of the first as make one batch."""
-    sql = "SELECT trace_id, SUM(spans) FROM index_spans WHERE {} GROUP BY trace_id"
-    sizes = dict(select_among(connection, sql, "trace_id", set(trace_ids)))
     spans = 0
-    for trace_id in dict.fromkeys(trace_ids):
-        if sizes.get(trace_id, 0) > problems.MAX_RUN_SPANS:
+    for trace_id, kept in traces.items():
+        if kept.spans > problems.MAX_RUN_SPANS:
             raise UsageError(
                 problems.TooLarge.code,
                 f"The trace {trace_id} has more than {problems.MAX_RUN_SPANS:,} spans.",
                 "Leave it out of the source, and keep runs shorter than that.",
             )
-        yield trace_id
-        if (spans := spans + sizes.get(trace_id, 0)) >= database.BATCH_SPANS:
+        yield trace_id, kept
+        if (spans := spans + kept.spans) >= database.BATCH_SPANS:
             return
 
 
-def _load(connection: Connection, trace_ids: Iterable[str]) -> dict[str, list[Span]]:
-    traces: dict[str, list[Span]] = {trace_id: [] for trace_id in trace_ids}
-    sql = "SELECT trace_id, data FROM index_spans WHERE {}"
-    for trace_id, data in select_among(connection, sql, "trace_id", traces):
-        traces[trace_id] += _unpack(data)
+def _load(connection: Connection, wanted: dict[str, _Kept]) -> dict[str, list[Span]]:
+    traces: dict[str, list[Span]] = {trace_id: [] for trace_id in wanted}
+    if held := [it for it in wanted.values() if it.spans]:
+        # Without the range, DuckDB would read the spans of every trace to find these.
+        first, last = min(it.first for it in held), max(it.last for it in held)
+        sql = f"SELECT trace_id, data FROM index_spans WHERE batch BETWEEN {first} AND {last} AND "
+        for trace_id, data in select_among(connection, sql + "{}", "trace_id", traces):
+            traces[trace_id] += _unpack(data)
     return traces
 
 
@@ -176,7 +197,7 @@ def _add_related(connection: Connection, traces: dict[str, list[Span]]) -> set[s
         spread.update(name for name, own in named.items() if set(_firsts(own).values()) != {1})
         sql = "SELECT origin FROM index_origins WHERE {}"
         others = {origin for (origin,) in select_among(connection, sql, "run_id", spread)}
-        traces |= (new := _load(connection, others - traces.keys()))
+        traces |= (new := _load(connection, _find(connection, others - traces.keys())))
     return old_keys
 
 

@@ -389,6 +389,7 @@ SPANS: Final = _table(
     "Spans of one trace that came together, kept so that a late one can mend its run.",
     ("trace_id", TEXT, ""),
     ("file", TEXT, "The file that they were read from."),
+    ("batch", INT, "When they came, in nanoseconds, so rows lie in about this order."),
     ("last_activity_at", TIME, ""),
     ("spans", INT, ""),
     ("data", BLOB, ""),
