@@ -1,16 +1,18 @@
 """The index: how fast it takes spans in, how fast it answers, and in how much memory.
 
-1. Embedded: ``sql`` indexes a folder of OTLP JSON Lines, then questions are asked of that index.
+1. Embedded: a folder of OTLP JSON Lines grows in four parts, and ``sql`` indexes each in turn. Then
+   questions are asked of that index.
 2. One run that never stops growing, at two lengths.
 3. PostgreSQL: ``receive`` takes OTLP protobuf over HTTP, then the same questions are asked.
+4. Both again beside Arize Phoenix, at a size that it can take.
 
-``--copies`` multiplies the rows that were indexed before the questions, for sizes that take too
-long to send. CPU time is the product's, the database server's included, and not the sender's.
+CPU time is the product's, the database server's included, and not the sender's.
 """
 
 from __future__ import annotations
 
 import argparse
+import math
 import os
 import re
 import statistics
@@ -19,16 +21,17 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, closing
+from itertools import islice
 from pathlib import Path
 
 import psutil
 import urllib3
 
-from benchmarks.index_load import DAYS, batches, fleet, record
+from benchmarks import phoenix
+from benchmarks.index_load import BATCH, DAYS, batches, fleet, record
 from noetic_otel import _index
 from noetic_otel._dashboards import BOARDS
 from noetic_otel._dashboards.selection import Values
-from noetic_otel._index import schema
 from noetic_otel._telemetry.protobuf import encode_request
 from noetic_otel.sources import write_spans
 from tests.support.postgres import Postgres
@@ -36,6 +39,7 @@ from tests.support.postgres import Postgres
 COMMAND = [sys.executable, "-m", "noetic_otel"]
 RUN_LIST = "SELECT * FROM runs ORDER BY last_activity_at DESC LIMIT 50"
 ONE_RUN = "SELECT * FROM steps WHERE run_key = $1 ORDER BY position"
+ALL_COSTS = "SELECT SUM(input_tokens + output_tokens), SUM(cost_usd) FROM runs"
 BY_CUSTOMER = (
     "SELECT value, SUM(cost_usd) FROM runs JOIN labels USING (run_key) GROUP BY 1 ORDER BY 2 DESC"
 )
@@ -55,18 +59,7 @@ def rate(spans: int, wall: float, cpu: float) -> str:
     return f"{spans / wall:,.0f} spans a second, {spans / cpu:,.0f} a second of CPU"
 
 
-def multiplied(copies: int) -> list[str]:
-    """Statements that add copies of each run, under keys that sort as later runs' would."""
-    return [
-        f"INSERT INTO {table.name} SELECT 'x{copy:02}' || run_key, {others} FROM {table.name}"
-        " WHERE run_key NOT LIKE 'x%'"
-        for table in schema.PER_RUN
-        for others in [", ".join(column.name for column in table.columns[1:])]
-        for copy in range(1, copies)
-    ]
-
-
-def ask(index: _index.Index, cpu=time.process_time) -> None:
+def ask(index: _index.Index, sent: int, cpu=time.process_time) -> None:
     def timed(sql: str, *parameters: object, rounds: int = 5) -> tuple[float, float]:
         walls, used = [], cpu()
         for _ in range(rounds):
@@ -76,15 +69,21 @@ def ask(index: _index.Index, cpu=time.process_time) -> None:
         return statistics.median(walls) * 1000, (cpu() - used) / rounds * 1000
 
     ((spans, key),) = index.query("SELECT SUM(spans), MAX(run_key) FROM runs").rows
+    assert spans == sent
     print(f"  questions on {spans:,} spans, in ms of wall time and of CPU time")
-    questions = {"run list": [RUN_LIST], "one run": [ONE_RUN, key], "by customer": [BY_CUSTOMER]}
+    questions = {
+        "run list": [RUN_LIST],
+        "one run": [ONE_RUN, key],
+        "all costs": [ALL_COSTS],
+        "by customer": [BY_CUSTOMER],
+    }
     for name, question in questions.items():
         print("    {}: {:.0f}, {:.0f}".format(name, *timed(*question)))
     now = int(time.time() * 1000)
     chosen = {"run": key, "before": "1.2", "after": "1.3", "cost_by": "customer"}
     values = Values(now - DAYS * 86_400_000, now, 3_600_000, chosen)
     panels = [
-        (*timed(panel.sql, rounds=1), f"{name}/{panel.title}")
+        (*timed(panel.sql, rounds=3), f"{name}/{panel.title}")
         for name, build in BOARDS.items()
         for section in build(values).sections.values()
         for panel in section
@@ -95,26 +94,27 @@ def ask(index: _index.Index, cpu=time.process_time) -> None:
         print("    {}: {:.0f}, {:.0f} ({})".format(label, *found))
 
 
-def embedded(folder: Path, spans: int, copies: int) -> None:
+def embedded(folder: Path, spans: int, parts: int) -> None:
     (archive := folder / f"archive-{spans}").mkdir()
-    for number, batch in enumerate(batches(fleet(spans))):
-        with open(archive / f"traces-{number // 40:04}.jsonl", "ab") as file:
-            write_spans(batch, file)
-    took = command("sql", "SELECT 1", "--from", archive)
-    print(f"embedded, {spans:,} spans: {rate(spans, command.wall, command.cpu)}; {took}")
-    if not copies:
-        return
-    for name in ("runs", "check", "advise"):
-        print(f"  {name}, once indexed: {command(name, '--from', archive)}")
+    waiting, written, wall, cpu = enumerate(batches(fleet(spans))), 0, 0.0, 0.0
+    for part in range(1, parts + 1):
+        before = written
+        for number, batch in islice(waiting, math.ceil(spans / parts / BATCH)):
+            with open(archive / f"traces-{part}-{number // 40:04}.jsonl", "ab") as file:
+                write_spans(batch, file)
+            written += len(batch)
+        # Or the kernel would write the archive out while the clock runs.
+        os.sync()
+        took = command("sql", "SELECT 1", "--from", archive)
+        wall, cpu = wall + command.wall, cpu + command.cpu
+        speed = rate(written - before, command.wall, command.cpu)
+        print(f"embedded, from {before:,} to {written:,} spans: {speed}; {took}")
     index = _index.of_files([str(archive)])
-    path = index.folder / "index.duckdb"
-    print(f"  {path.stat().st_size / spans:.0f} bytes a span")
-    # In a process of its own, since a child's peak memory starts at its parent's.
-    script = "import duckdb, sys; duckdb.connect(sys.argv[1]).execute(sys.stdin.read()).close()"
-    statements = ";".join(["SELECT 1", *multiplied(copies)])
-    subprocess.run([sys.executable, "-c", script, path], input=statements, text=True, check=True)
-    print(f"  `sql`, by customer: {command('sql', BY_CUSTOMER, '--from', archive)}")
-    ask(index)
+    size = (index.folder / "index.duckdb").stat().st_size
+    print(f"  in all: {rate(written, wall, cpu)}; {size / written:.0f} bytes a span")
+    for name in ("runs", "stats", "check", "advise"):
+        print(f"  {name}, once indexed: {command(name, '--from', archive)}")
+    ask(index, written)
 
 
 def live_run(folder: Path, steps: int) -> None:
@@ -142,8 +142,12 @@ def send(url: str, requests: list[bytes]) -> None:
         assert urllib3.request("POST", url, body=body, headers=headers, timeout=300).status == 200
 
 
-def on_postgres(spans: int, copies: int) -> None:
-    requests = [encode_request(batch) for batch in batches(fleet(spans))]
+def encoded(most: int) -> tuple[list[bytes], int]:
+    sized = [(encode_request(batch), len(batch)) for batch in batches(fleet(most))]
+    return [body for body, _ in sized], sum(size for _, size in sized)
+
+
+def on_postgres(requests: list[bytes], spans: int) -> None:
     with Postgres() as server, closing(_index.on_postgres(server.url)) as index:
         ((backend,),) = server.execute("SELECT MIN(pid) FROM pg_stat_activity")
         postmaster = psutil.Process(backend).parent()
@@ -166,28 +170,38 @@ def on_postgres(spans: int, copies: int) -> None:
         )
         ((size,),) = server.execute("SELECT pg_database_size(current_database())")
         print(f"  {size / spans:.0f} bytes a span")
-        for statement in (*multiplied(copies), "VACUUM ANALYZE"):
-            server.execute(statement)
-        ask(index, lambda: time.process_time() + cpu_of(postmaster))
+        server.execute("VACUUM ANALYZE")
+        ask(index, spans, lambda: time.process_time() + cpu_of(postmaster))
+
+
+def beside_phoenix(python: str, folder: Path, most: int) -> None:
+    requests, spans = encoded(most)
+    trace_id = next(fleet(most)).trace_id
+    embedded(folder, most, 1)
+    phoenix.measure(python, None, requests, spans, trace_id)
+    on_postgres(requests, spans)
+    with Postgres() as server:
+        phoenix.measure(python, server.url, requests, spans, trace_id)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--embedded", type=int, default=10_000_000, metavar="SPANS")
-    parser.add_argument("--live", type=int, default=100_000, metavar="SPANS")
-    parser.add_argument("--postgres", type=int, default=1_000_000, metavar="SPANS")
-    parser.add_argument("--copies", type=int, default=1)
+    parser.add_argument("phoenix_python", help="The Python of an environment that has Phoenix.")
+    sizes = {"embedded": 10_000_000, "live": 100_000, "postgres": 1_000_000, "phoenix": 20_000}
+    for name, spans in sizes.items():
+        parser.add_argument(f"--{name}", type=int, default=spans, metavar="SPANS")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         os.environ["NOETIC_CACHE"], folder = name, Path(name)
         if options.embedded:
-            embedded(folder, options.embedded // 4, 0)
-            embedded(folder, options.embedded, options.copies)
+            embedded(folder, options.embedded, 4)
         if options.live:
             live_run(folder, options.live // 4)
             live_run(folder, options.live)
-    if options.postgres:
-        on_postgres(options.postgres, options.copies)
+        if options.postgres:
+            on_postgres(*encoded(options.postgres))
+        if options.phoenix:
+            beside_phoenix(options.phoenix_python, folder, options.phoenix)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Measures noetic-otel beside its peers. Run it with `make bench`, or `make bench ROWS=chain`.
+"""Measures noetic-otel beside its peers. Run it with `make bench-runtime`, or add `ROWS=chain`.
 
 Each round runs every contender of a row once, in a fresh process and in a rotating order, so that
 a drift in the machine's speed falls on all alike. It exits with 1 if any result is wrong.
