@@ -45,7 +45,7 @@ processors:
       - set(span.attributes["gen_ai.usage.cache_creation.input_tokens"], span.attributes["gen_ai.usage.cache_write.input_tokens"]) where span.attributes["gen_ai.usage.cache_creation.input_tokens"] == nil and span.attributes["gen_ai.usage.cache_write.input_tokens"] != nil
       # Usage counts on model calls only, as some frameworks repeat it on the agent's span.
       # An ACP turn has no model calls of its own, so it stands for them.
-      - set(span.attributes["model_call"], true) where IsMatch(span.attributes["gen_ai.operation.name"], "^(chat|text_completion|generate_content|embeddings)$") and span.attributes["noetic.usage.repeated"] == nil
+      - set(span.attributes["model_call"], true) where IsMatch(span.attributes["gen_ai.operation.name"], "^(chat|text_completion|generate_content|embeddings|moderation|rerank)$") and span.attributes["noetic.usage.repeated"] == nil
       - set(span.attributes["model_call"], true) where span.attributes["gen_ai.operation.name"] == "invoke_agent" and span.attributes["noetic.span.seq"] != nil and span.attributes["gen_ai.usage.input_tokens"] != nil
       - set(span.attributes["error.type"], "interrupted") where span.attributes["error.type"] == nil and span.attributes["noetic.outcome"] == "interrupted"
       - set(span.attributes["error.type"], "_OTHER") where span.attributes["error.type"] == nil and span.status.code == STATUS_CODE_ERROR

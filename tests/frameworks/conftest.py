@@ -1,4 +1,5 @@
 import os
+import socket
 
 import pytest
 
@@ -15,3 +16,15 @@ os.environ |= {
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def only_loopback(monkeypatch):
+    """A library that ignores the address it is given would otherwise call the real service."""
+    resolve = socket.getaddrinfo
+
+    def local(host, *args, **options):
+        assert host in ("127.0.0.1", b"127.0.0.1", "localhost"), f"A test looked up {host}."
+        return resolve(host, *args, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", local)

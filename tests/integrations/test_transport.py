@@ -311,21 +311,6 @@ def test_a_reply_that_fails_to_parse_counts_against_the_budget(lab, server):
     assert (len(server.requests), tokens(lab)) == (2, (20, 10))
 
 
-def test_paid_work_that_is_not_recorded_is_remarked_once(lab, caplog):
-    client = durable(openai.OpenAI(**canned(*(httpx2.Response(200, json={}) for _ in "abc"))))
-    client.images.generate(prompt="A fjord")
-    assert not caplog.messages
-
-    @step
-    def main() -> None:
-        for _ in range(2):
-            client.images.generate(prompt="A fjord")
-
-    lab.run(main)
-    (message,) = caplog.messages
-    assert "/images/generations" in message
-
-
 def test_an_hours_cache_write_has_its_own_price(lab):
     written = {"ephemeral_5m_input_tokens": 100, "ephemeral_1h_input_tokens": 900}
     usage = {"input_tokens": 0, "output_tokens": 0, "cache_creation_input_tokens": 1000}

@@ -23,6 +23,7 @@ from noetic_otel.models import (
     TextDelta,
     TokenUsage,
     ToolCallEnd,
+    ToolCallStart,
 )
 from tests.models.test_providers import collect, only
 from tests.support.lab import RUN
@@ -258,6 +259,25 @@ def test_halves_from_a_custom_model_are_joined_too(lab):
             yield Stop("end_turn")
 
     assert messages_of(lab, Agent("a", Halving()))[-1].text == "a😀\ufffdb\ufffd"
+
+
+def test_halves_in_a_custom_models_tool_call_are_joined(lab):
+    class Halving(Model):
+        name = "halving"
+
+        async def stream(self, request):
+            if len(request.messages) == 1:
+                yield ToolCallStart("c", "say")
+                yield ToolCallEnd("c", "say", {"words": [{"\ud83d" + "\ude00": "b\ud83d"}]})
+            yield Stop("tool_use" if len(request.messages) == 1 else "end_turn")
+
+    heard = []
+
+    def say(words: list[dict[str, str]]) -> None:
+        heard.append(words)
+
+    messages_of(lab, Agent("a", Halving(), tools=[tool(say)]))
+    assert heard == [[{"😀": "b\ufffd"}]]
 
 
 def test_content_in_parts(lab, serve):

@@ -62,7 +62,8 @@ class Meter:
     def __init__(self, model: Model, attributes: Attributes) -> None:
         self._model = model
         self._attributes = attributes
-        self._labels = model_attributes(model)
+        operation = attributes.get(attrs.OPERATION, genai.CHAT)
+        self._labels = model_attributes(model) | {attrs.OPERATION: operation}
         self._began = self._asked = time.perf_counter()
         self._last_chunk: float | None = None
         self._counts = ev.TokenUsage()

@@ -76,6 +76,12 @@ class History:
         return node is not None and self._node in node.ancestors()
 
     @property
+    def will_replay(self) -> bool:
+        """It has a value that no call has come for, and that no retry has put aside."""
+        node = self._node
+        return node.entry is not None and not (node.claimed or node.repeat)
+
+    @property
     def wants_new_result(self) -> bool:
         """A retry or an edit runs it again, and no unclaimed side effect under it could repeat."""
         if not (self._node.repeat or self._rerun_cause == "code_changed"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
 import sys
 from collections.abc import (
@@ -42,8 +43,6 @@ Messages = Sequence[dict[str, Any]]
 NOT_THE_QUESTION = ("timeout", "extra_headers")
 """Options of a library's call that do not decide its reply."""
 _END: Any = object()
-_EMBEDDINGS = Definition("embeddings", genai.CHAT)
-_EMBEDDINGS.span_prefix = "embeddings"
 
 
 class ReplyFailed(Exception):
@@ -84,7 +83,10 @@ _KINDS: dict[Any, str] = {
 class TheirModel(Model):
     """What spans and prices need to know of a model that only its own library can call."""
 
-    def __init__(self, name: object, provider: str, url: object, prices: Prices) -> None:
+    def __init__(
+        self, name: object, provider: str, url: object, prices: Prices, is_listed: bool = True
+    ) -> None:
+        self._is_listed = is_listed
         self.name = printable(str(name or "unknown"))[:200]
         self.provider = provider
         self.prices = checked_prices(prices)
@@ -98,7 +100,7 @@ class TheirModel(Model):
     def cost(self, usage: TokenUsage, response_model: str | None = None) -> float | None:
         if self.name in self.prices or response_model in self.prices:
             return super().cost(usage, response_model)
-        if self.server is None or importlib.util.find_spec("genai_prices") is None:
+        if not (self._is_listed and self.server and importlib.util.find_spec("genai_prices")):
             return None
         return listed_cost(usage, response_model or self.name, provider=None, url=self._url)
 
@@ -145,7 +147,10 @@ class Chat:
     messages: Callable[[], Messages]
     offers_tools: bool
     streams: bool = False
-    embeds: bool = False
+    operation: str = genai.CHAT
+    output_type: str | None = None
+    memo: bytes | None = None
+    """For its row, once it has a reply."""
 
     def begin_sync(self, parent: Frame, reply: Reply[T]) -> Recording[T] | Any:
         """The recording to make, or else what was stored of the reply."""
@@ -179,8 +184,10 @@ class Chat:
         if self.offers_tools:
             parent.ambient = {**parent.ambient, MODEL_DRIVEN: True}
         attributes = model_attributes(self.model) | ({genai.STREAM: True} if self.streams else {})
-        step = _EMBEDDINGS if self.embeds else CHAT
-        attributes[attrs.OPERATION] = step.span_prefix
+        attributes[attrs.OPERATION] = self.operation
+        if self.output_type:
+            attributes[genai.OUTPUT_TYPE] = self.output_type
+        step = CHAT if self.operation == genai.CHAT else _step_for(self.operation)
         return Call(
             step,
             self.arguments,
@@ -188,8 +195,15 @@ class Chat:
             span_kind=CLIENT,
             attributes=attributes,
             hooks=hooks,
-            callers=() if self.embeds else callers(),
+            callers=callers() if step is CHAT else (),
         )
+
+
+@functools.cache
+def _step_for(operation: str) -> Definition:
+    step = Definition(operation, genai.CHAT)
+    step.span_prefix = operation
+    return step
 
 
 def was_made(parent: Frame, arguments: Arguments) -> bool:
@@ -365,6 +379,8 @@ class Recording(Hooks, Generic[T]):
         frame, reply, meter = self.step.frame, self.reply, self._meter
         if meter is None:
             return
+        if error is None and self._chat.memo:
+            frame.history.set_memo(self._chat.memo)
         if reply.usage.known:
             meter.observe(reply.usage)
         reason, id, model = (_label(each) for each in (reply.reason, reply.id, reply.model))

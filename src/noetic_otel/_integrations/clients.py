@@ -22,7 +22,10 @@ _FRAMEWORKS = (
     ("langgraph.pregel", "Pregel", "langgraph"),
     ("agents.run", "AgentRunner", "agents_sdk"),
 )
-_RESOURCES = ("Completions", "Responses", "Embeddings", "Messages")
+_RESOURCES = """
+    Completions Responses Embeddings Messages Images Speech Transcriptions Translations Videos
+    Moderations Decisions
+    """.split()  # noqa: SIM905
 
 
 def durable(client: T, *, prices: Prices = None) -> T:
@@ -60,8 +63,8 @@ def durable(client: T, *, prices: Prices = None) -> T:
     raise UsageError(
         "NOT_A_MODEL",
         f"durable() was given {name}, whose model calls it cannot record.",
-        "Give a client of the OpenAI, Anthropic or Google SDK, but not Anthropic's for Bedrock; or"
-        " LiteLLM's completion, acompletion or Router."
+        "Give a client of the OpenAI, Anthropic or Google SDK, or LiteLLM's completion,"
+        " acompletion or Router."
         " For a model of Pydantic AI or LangChain, import durable from"
         " noetic_otel.integrations.pydantic_ai or noetic_otel.integrations.langchain.",
     )
@@ -81,9 +84,6 @@ def is_instance(value: object, module: str, *names: str) -> bool:
 
 
 def is_sdk_client(value: object) -> bool:
-    # Bedrock's streams come in AWS's binary frames, in which an error would pass for a reply.
-    if is_instance(value, "anthropic.lib.bedrock", "AnthropicBedrock", "AsyncAnthropicBedrock"):
-        return False
     sdks = ("openai._base_client", "anthropic._base_client")
     return any(is_instance(value, sdk, "BaseClient") for sdk in sdks)
 

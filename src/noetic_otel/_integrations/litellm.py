@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -10,6 +11,8 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from noetic_otel._core import Frame
+from noetic_otel._integrations import routes
 from noetic_otel._integrations.chat import calling_frame
 from noetic_otel._integrations.http.hooks import recording
 from noetic_otel._integrations.http.transport import Options
@@ -24,7 +27,25 @@ _PROVIDERS = frozenset(
     """.split()  # noqa: SIM905
 )
 
-_CALLS = ("completion", "text_completion", "embedding", "responses")
+# For other work than a chat, these have a protocol of their own. By a word in the call's name.
+_OWN_PROTOCOLS = {
+    "image": ("dashscope", "qwencloud", "qwen_ai_platform", "tencent"),
+    "speech": ("dashscope", "qwencloud", "qwen_ai_platform"),
+    "transcription": ("xai",),
+    "video": ("dashscope", "qwencloud", "qwen_ai_platform", "volcengine"),
+    "rerank": ("deepinfra", "nvidia_nim"),
+}
+_RERANKERS = ("cohere", "cohere_chat", "jina_ai", "voyage", "infinity", "scaleway")
+
+_CALLS = """
+    completion text_completion embedding responses compact_responses anthropic_messages
+    generate_content generate_content_stream create_interaction image_generation image_edit speech
+    transcription video_generation video_edit video_extension video_remix moderation rerank ocr
+    decisions batch_completion batch_completion_fastest_response
+    batch_completion_one_model_multiple_requests
+    """.split()  # noqa: SIM905
+_NATIVE = ("ocr", "messages", "create")
+_PROMPT_FIRST = {"image_generation": "prompt", "moderation": "input", "responses": "input"}
 _FALLBACKS = ("fallbacks", "context_window_fallbacks", "content_policy_fallbacks")
 
 
@@ -34,7 +55,8 @@ class DurableRouter:
     def __init__(self, router: Any, options: Options) -> None:
         vars(self)["_router"] = router
         for name in (*_CALLS, *(f"a{each}" for each in _CALLS)):
-            vars(self)[name] = durable_function(getattr(router, name), options, router)
+            if function := getattr(router, name, None):
+                vars(self)[name] = durable_function(function, options, router, name)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_router"), name)
@@ -62,32 +84,112 @@ def durable_agents_model(model: Any, options: Options) -> Any:
     return copied
 
 
-def durable_function(function: Any, options: Options, router: Any = None) -> Callable[..., Any]:
-    parameters = list(inspect.signature(function).parameters)
+def durable_function(
+    function: Any, options: Options, router: Any = None, name: str | None = None
+) -> Callable[..., Any]:
+    name = name or str(function.__name__)
     router = router or getattr(function, "__self__", None)
+    parameters = _parameters(function, name, router)
 
-    def chosen(args: tuple[Any, ...], given: dict[str, Any]) -> Options:
+    def prepared(
+        frame: Frame, args: tuple[Any, ...], given: dict[str, Any]
+    ) -> tuple[Options, Callable[[], Any]]:
+        if name.endswith(_NATIVE):
+            raise _refusal(f"LiteLLM makes {name}() with a client of its own, in native code,")
         named = dict(zip(parameters, args, strict=False)) | given
-        if args and not isinstance(named.get("model"), str) and router is not None:
-            named["model"] = args[0]
-        targets = _routed(router, named) if router else [named, *_direct_fallbacks(named)]
-        providers = set(map(_provider, targets))
-        only = providers.pop() if len(providers) == 1 else None
-        return dataclasses.replace(options, provider=only)
+        targets = list(_routed(router, named)) if router else [named, *_direct_fallbacks(named)]
+        providers = {_provider(target, name) for target in targets}
+        used = dataclasses.replace(
+            options, provider=providers.pop() if len(providers) == 1 else None
+        )
+        if len(targets) < 2 or frame.is_proxy or "batch" in name:
+            return used, functools.partial(function, *args, **given)
+        choice = _Choice(frame, named, targets)
+        changes = {"logger_fn": choice.note} | choice.as_before(is_routed=router is not None)
+        placed = dict(zip(parameters, args, strict=False))
+        args = (*(changes.pop(key, value) for key, value in placed.items()), *args[len(placed) :])
+        send = functools.partial(function, *args, **given | changes)
+        return dataclasses.replace(used, memo=choice.memo), send
 
     def call(*args: Any, **given: Any) -> Any:
-        if calling_frame() is None:
+        if (frame := calling_frame()) is None:
             return function(*args, **given)
-        with ours(), recording(used := chosen(args, given)):
-            return _recording_later(function(*args, **given), used, _within)
+        used, send = prepared(frame, args, given)
+        with ours(), recording(used):
+            return _recording_later(send(), used, _within)
 
     async def call_async(*args: Any, **given: Any) -> Any:
-        if calling_frame() is None:
+        if (frame := calling_frame()) is None:
             return await function(*args, **given)
-        with ours(), recording(used := chosen(args, given)):
-            return _recording_later(await function(*args, **given), used, _within_async)
+        used, send = prepared(frame, args, given)
+        with ours(), recording(used):
+            return _recording_later(await send(), used, _within_async)
 
     return functools.wraps(function)(call_async if inspect.iscoroutinefunction(function) else call)
+
+
+def _parameters(function: Any, name: str, router: Any) -> list[str]:
+    """The names of its positional arguments, which many of the signatures do not give."""
+    plain = name.removeprefix("a")
+    if router is not None:
+        first = _PROMPT_FIRST.get(plain)
+        return [first, "model"] if first else ["model", "messages"]
+    if "args" in inspect.signature(function).parameters:
+        function = getattr(sys.modules["litellm"], plain, function)
+    parameters = list(inspect.signature(function).parameters)
+    return ["model", "input"] if "args" in parameters else parameters
+
+
+class _Choice:
+    """Among the deployments or fallbacks that may get one call."""
+
+    _noted: dict[str, Any] | None = None
+
+    def __init__(self, frame: Frame, given: dict[str, Any], targets: list[dict[str, Any]]) -> None:
+        self._frame, self._given, self._targets = frame, given, targets
+        self._call = routes.name_of(frame, given)
+
+    def note(self, details: dict[str, Any]) -> None:
+        """LiteLLM calls its ``logger_fn`` before each request for a chat, and some others."""
+        self._noted = next((each for each in self._targets if _is_for(each, details)), None)
+        if own := self._given.get("logger_fn"):
+            own(details)
+
+    def memo(self, model: str) -> bytes | None:
+        named = (each for each in self._targets if f"/{each.get('model')}".endswith(f"/{model}"))
+        target = self._noted or next(named, None)
+        return routes.memo_of(self._call, routes.name_of(self._frame, target)) if target else None
+
+    def as_before(self, *, is_routed: bool) -> dict[str, Any]:
+        """The arguments that take the call straight to where it was answered."""
+        if (name := routes.recall(self._frame, self._call)) is None:
+            return {}
+        target = next((t for t in self._targets if routes.name_of(self._frame, t) == name), None)
+        if target is None or target is self._given:
+            return {}
+        if is_routed:
+            return {"model": target["address"]}
+        # LiteLLM must fall back by itself, since it knows which keys a fallback may inherit.
+        failure = sys.modules["litellm"].APIError(503, "It failed in an earlier attempt.", "", "")
+        fallbacks = [target | {"mock_response": None}]
+        return {"mock_response": failure, "num_retries": 0, "fallbacks": fallbacks}
+
+
+def _is_for(target: dict[str, Any], details: dict[str, Any]) -> bool:
+    if "id" in target:
+        sent = details.get("litellm_params") or {}
+        holders = (sent, sent.get("metadata") or {}, sent.get("litellm_metadata") or {})
+        return any((each.get("model_info") or {}).get("id") == target["id"] for each in holders)
+    return _resolved(target) == _resolved(details)
+
+
+def _resolved(given: dict[str, Any]) -> tuple[str, str] | None:
+    """The model and its provider. LiteLLM will report a mistake in them itself."""
+    with contextlib.suppress(Exception):
+        find = sys.modules["litellm"].get_llm_provider
+        model, provider, *_ = find(given.get("model"), given.get("custom_llm_provider"))
+        return model, provider
+    return None
 
 
 def _direct_fallbacks(given: dict[str, Any]) -> list[dict[str, Any]]:
@@ -108,7 +210,11 @@ def _routed(router: Any, given: dict[str, Any]) -> Iterator[dict[str, Any]]:
             continue
         seen.add(group)
         deployments = router.registry().deployments(group)
-        yield from (dict(each["litellm_params"]) for each in deployments or ())
+        for each in deployments or ():
+            id = each["model_info"]["id"]
+            # A call by its id would send a wildcard's own pattern as the model.
+            address = group if "*" in router.registry().deployment(id).model_name else id
+            yield dict(each["litellm_params"]) | {"id": id, "address": address}
         for rule in rules:
             if isinstance(rule, Mapping) and "model" not in rule:
                 groups += rule.get(group) or rule.get("*") or ()
@@ -116,21 +222,25 @@ def _routed(router: Any, given: dict[str, Any]) -> Iterator[dict[str, Any]]:
                 groups.append(rule["model"] if isinstance(rule, Mapping) else rule)
 
 
-def _provider(given: dict[str, Any]) -> str | None:
-    litellm, model = sys.modules["litellm"], given.get("model")
-    try:
-        found = litellm.get_llm_provider(model, given.get("custom_llm_provider"))[1]
-    except Exception:
-        # LiteLLM will report the mistake itself.
+def _provider(given: dict[str, Any], call: str = "completion") -> str | None:
+    if given.get("model") is None or (resolved := _resolved(given)) is None:
         return None
-    if found not in _PROVIDERS and found not in litellm.openai_compatible_providers:
-        raise UsageError(
-            "NOT_A_MODEL",
-            f"LiteLLM speaks to {found} in a protocol that durable() cannot record.",
-            "Use the provider's OpenAI-compatible endpoint, or make the call in a step of your own"
-            " and report it with record_usage.",
-        )
-    return str(found)
+    model, found = resolved
+    known = {*_PROVIDERS, *sys.modules["litellm"].openai_compatible_providers}
+    known.update(_RERANKERS if "rerank" in call else ())
+    known.difference_update(*(own for word, own in _OWN_PROTOCOLS.items() if word in call))
+    if found not in known or (found == "azure" and model.startswith("speech/")):
+        raise _refusal(f"LiteLLM speaks to {found} in a protocol of its own,")
+    return found
+
+
+def _refusal(reason: str) -> UsageError:
+    return UsageError(
+        "NOT_A_MODEL",
+        f"{reason} which durable() cannot record.",
+        "Use the provider's OpenAI-compatible endpoint, or make the plain call in a step of your"
+        " own and report it with record_usage.",
+    )
 
 
 def _recording_later(reply: Any, options: Options, within: Callable[..., Any]) -> Any:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -14,6 +16,14 @@ _Piece = ev.TextDelta | ev.Thinking | ev.ToolCallInputDelta
 def joined(text: str) -> str:
     """Each pair of halves as its character, and a half alone as U+FFFD."""
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+def _joined_within(value: Any) -> Any:
+    if isinstance(value, str):
+        return value if value.isascii() else joined(value)
+    if isinstance(value, dict):
+        return {_joined_within(key): _joined_within(each) for key, each in value.items()}
+    return [_joined_within(each) for each in value] if isinstance(value, list | tuple) else value
 
 
 class Joiner:
@@ -28,6 +38,9 @@ class Joiner:
             if isinstance(event, ev.TextEnd | ev.ToolCallEnd | ev.Stop):
                 yield from (replace(half, text="\ufffd") for half in self._held.values())
                 self._held.clear()
+            if isinstance(event, ev.ToolCallEnd):
+                with contextlib.suppress(RecursionError):
+                    event = replace(event, input=_joined_within(event.input))
             yield event
         elif isinstance(event.text, str) and (self._held or not event.text.isascii()):
             key = type(event), getattr(event, "call_id", "")

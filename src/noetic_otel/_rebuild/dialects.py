@@ -111,6 +111,8 @@ def role(span: Span) -> Role:
         # A Collector may rename spans, and the runtime's own say what they are.
         replayed = found.get(attrs.OUTCOME) == "replayed"
         word = text(found, attrs.OPERATION) or ("" if replayed else text(found, attrs.STEP_KIND))
+        if word and text(found, attrs.STEP_KIND) == "chat":
+            return "model"
     else:
         word = _word(span)
     return _ROLES.get(word.lower(), "other")

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import json
-import re
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from noetic_otel._integrations.chat import Reply, ReplyFailed
+from noetic_otel._integrations.http.framing import Chunks, Frames, Lines, payload_of
 from noetic_otel._integrations.http.questions import Question, drop_credentials
 from noetic_otel._integrations.http.replies import Json, document
 from noetic_otel._models.events import TextDelta, Thinking
@@ -17,29 +18,10 @@ from noetic_otel._models.events import TextDelta, Thinking
 _ID_HEADERS = ("x-request-id", "request-id")
 # Others may hold a cookie, or a rate limit that is long past.
 _KEPT_HEADERS = ("content-type", *_ID_HEADERS)
-_LINE = re.compile(rb"[^\r\n]*[\r\n]+")
-
-
-class Lines:
-    """Cuts a stream after its line ends, so that each event can be read before it is passed on."""
-
-    def __init__(self) -> None:
-        self._begun: list[bytes] = []
-
-    def feed(self, data: bytes) -> list[bytes]:
-        end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        if not end:
-            self._begun.append(data)
-            return []
-        whole, self._begun = b"".join([*self._begun, data[:end]]), [data[end:]]
-        return _LINE.findall(whole)
-
-    def rest(self) -> list[bytes]:
-        return [rest] if (rest := b"".join(self._begun)) else []
 
 
 class HttpReply(Reply[bytes]):
-    """Its pieces are the lines of a stream of events, or else the one whole body."""
+    """Its pieces are what its ``framing`` cuts a stream into, or else the one whole body."""
 
     def __init__(self, question: Question) -> None:
         self._question = question
@@ -47,15 +29,24 @@ class HttpReply(Reply[bytes]):
         self._pieces: list[bytes] = []
         self._data = b""
         self._unreadable = False
-        self.is_stream = False
+        self.framing: Chunks | None = None
         self.hides_usage = False
         """We asked for the usage, so the caller does not expect an event with no choices."""
 
     def open(self, status: int, headers: Mapping[str, str]) -> None:
         self._status = status
         self._headers = {name: headers[name] for name in _KEPT_HEADERS if name in headers}
-        whole = "json" in headers.get("content-type", "")
-        self.is_stream = self._question.streams and 200 <= status < 300 and not whole
+        kind = headers.get("content-type", "").lower()
+        # A page is what a gateway or a captive portal answers with.
+        self._is_plain = self._format.may_be_plain and not any(
+            other in kind for other in ("json", "html", "event-stream")
+        )
+        if "json" in kind or not 200 <= status < 300:
+            self.framing = None
+        elif self._is_plain:
+            self.framing = Chunks() if self._format.output_type == "speech" else None
+        elif self._question.streams:
+            self.framing = Frames() if "amazon.eventstream" in kind else Lines()
 
     def is_hidden(self, piece: bytes) -> bool:
         if not (self.hides_usage and b'_tokens"' in piece and piece.startswith(b"data:")):
@@ -68,14 +59,25 @@ class HttpReply(Reply[bytes]):
             self._pieces.append(piece)
         format = self._format
         try:
-            event = self._event_in(piece) if self.is_stream else document(piece)
-            self._unreadable = event is None and not self.is_stream
+            event = self._event_in(piece)
+            self._unreadable = event is None and not (self.framing or self._is_plain)
             return format.take(event) if event else ()
         finally:
             self.usage, self.reason, self.id = format.usage, format.reason, format.id
             self.model, self.closing, self.done = format.model, format.closing, format.done
 
-    def _event_in(self, line: bytes) -> Json | None:
+    def _event_in(self, piece: bytes) -> Json | None:
+        if isinstance(self.framing, Lines):
+            return self._event_ended_by(piece)
+        if isinstance(self.framing, Frames):
+            # Any frame but a chunk is an exception.
+            chunk = (document(payload_of(piece)) or {}).get("bytes")
+            return document(base64.b64decode(chunk)) if chunk else {"type": "error"}
+        if self._is_plain:
+            return None if self.framing else {"text": piece.decode(errors="replace")}
+        return document(piece)
+
+    def _event_ended_by(self, line: bytes) -> Json | None:
         if line.startswith(b"data:"):
             # An event's data may go on over several lines.
             self._data += line[5:]
@@ -92,7 +94,7 @@ class HttpReply(Reply[bytes]):
             failed = failed or ReplyFailed(f"HTTP {self._status}")
         elif self._unreadable:
             failed = ReplyFailed("The reply is not a JSON object.")
-        elif self.is_stream and not (self.done if self._format.has_last_event else self.closing):
+        elif self.framing and not self._is_whole():
             failed = failed or ReplyFailed("The stream ended before the reply did.", "network")
         elif self._format.is_empty:
             failed = failed or ReplyFailed("The reply has no choices.")
@@ -101,14 +103,20 @@ class HttpReply(Reply[bytes]):
             failed.request_id = next(filter(None, map(self._headers.get, _ID_HEADERS)), None)
         return failed
 
+    def _is_whole(self) -> bool:
+        if self._is_plain:
+            return bool(self._pieces)
+        return self.done if self._format.has_last_event else self.closing
+
     def stored(self) -> Json:
         pieces = self._pieces
         if self._question.held_credentials:
             pieces = [_without_credentials(piece) for piece in pieces]
         body = b"".join(pieces)
-        if self.is_stream:
+        if isinstance(self.framing, Lines):
             # The step ends at the last event's data, before the blank line that may follow it.
-            return stored_response(self._status, self._headers, body + b"\n\n")
+            ending = b"" if body.endswith(b"\n\n") else b"\n\n"
+            return stored_response(self._status, self._headers, body + ending)
         with contextlib.suppress(UnicodeDecodeError):
             return stored_response(self._status, self._headers, body.decode())
         return stored_response(self._status, self._headers, body)

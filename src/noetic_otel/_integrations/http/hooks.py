@@ -15,9 +15,13 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
+from opentelemetry import context
+
 from noetic_otel._integrations.http.transport import Options, Transport
 
 _RECORDING: ContextVar[Options | None] = ContextVar("noetic_otel.recording", default=None)
+_IN_THREADS = context.create_key("noetic_otel.recording")
+"""A library's own pool gets no context variable, but it does get OpenTelemetry's context."""
 _hooked: set[ModuleType] = set()
 _hooking = threading.Lock()
 
@@ -69,9 +73,11 @@ def recording(options: Options) -> Iterator[None]:
         if library not in _hooked:
             _hook(library)
     token = _RECORDING.set(options)
+    carried = context.attach(context.set_value(_IN_THREADS, options))
     try:
         yield
     finally:
+        context.detach(carried)
         _RECORDING.reset(token)
 
 
@@ -79,7 +85,8 @@ def _hook(library: ModuleType) -> None:
     def hooked(original: Any) -> Any:
         @functools.wraps(original)
         def _transport_for_url(self: Any, url: Any) -> Any:
-            inner, options = original(self, url), _RECORDING.get()
+            inner = original(self, url)
+            options: Any = _RECORDING.get() or context.get_value(_IN_THREADS)
             return inner if options is None else Transport(inner, library, options)
 
         return _transport_for_url

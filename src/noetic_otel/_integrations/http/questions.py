@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from noetic_otel._integrations import wire
-from noetic_otel._integrations.http import replies
+from noetic_otel._integrations.http import media, replies
+from noetic_otel._integrations.http.forms import form_in
 from noetic_otel._integrations.http.replies import Format, Json, at
 
 _ENDPOINTS: list[tuple[re.Pattern[str], type[Format], str]] = [
@@ -17,17 +18,31 @@ _ENDPOINTS: list[tuple[re.Pattern[str], type[Format], str]] = [
     for pattern, format, provider in (
         (r"/(?P<name>(chat/)?completions)", replies.Completions, "openai"),
         (r"/(?P<name>responses(/compact)?)", replies.Responses, "openai"),
-        (r"/(?P<name>embeddings)", replies.Embeddings, "openai"),
+        (r"/(?P<name>embeddings)", media.Embeddings, "openai"),
+        (r"/(?P<name>images/(generations|edits|variations))", media.Images, "openai"),
+        (r"/(?P<name>audio/speech)", media.Speech, "openai"),
+        (r"/(?P<name>audio/(transcriptions|translations))", media.Transcript, "openai"),
+        (r"/(?P<name>videos(/edits|/extensions|/[^/]+/remix)?)", media.Video, "openai"),
+        (r"/(?P<name>moderations)", media.Moderation, "openai"),
+        (r"/v1/(?P<name>decisions|ocr)", media.Work, "openai"),
+        (r"/(?P<name>reranks?)", media.Ranking, "cohere"),
         (r"/v1/(?P<name>messages)", replies.Messages, "anthropic"),
         (r"/anthropic/models/[^/]+:(?P<name>(streamR|r)awPredict)", replies.Messages, "anthropic"),
+        (r"/model/.+/(?P<name>invoke(-with-response-stream)?)", replies.Messages, "aws.bedrock"),
         (r":(?P<name>(streamG|g)enerateContent)", replies.Contents, "gcp.gemini"),
+        (r"/v1\w*/(.+/)?(?P<name>interactions)", replies.Interactions, "gcp.gemini"),
+        (r":(?P<name>embedContent|batchEmbedContents)", media.Embeddings, "gcp.gemini"),
+        (r"embedding[^/]*:(?P<name>predict)", media.Embeddings, "gcp.vertex_ai"),
+        (r"/imagen[^/]*:(?P<name>predict)", media.Images, "gcp.gemini"),
+        (r":(?P<name>predictLongRunning)", media.Video, "gcp.gemini"),
+        (r":(?P<name>streamRawPredict)", replies.Completions, "gcp.vertex_ai"),
+        (r":(?P<name>predict|rawPredict|synthesize)", media.Work, "gcp.vertex_ai"),
+        (r":(?P<name>rank)", media.Ranking, "gcp.vertex_ai"),
     )
 ]
-_UNRECORDED = re.compile(
-    r"/(images|audio)/\w+$|/(videos|rerank|ocr|interactions)$"
-    r"|:(embedContent|batchEmbedContents|predict\w*|rawPredict|streamRawPredict)$"
+_NAMED_IN_PATH = re.compile(
+    r"(?<=/model/).+(?=/invoke)|/(?:models|deployments|tunedModels|endpoints)/([^/:]+)"
 )
-_NAMED_IN_PATH = re.compile(r"/(?:models|deployments|tunedModels|endpoints)/([^/:]+)")
 
 # Libraries fill these with ids of their own runs. The Agents SDK makes a new cache key each time.
 _LABELS = ("prompt_cache_key", "safety_identifier", "user", "metadata", "labels")
@@ -49,21 +64,28 @@ class Question:
     held_credentials: bool
 
     def messages(self) -> list[Json]:
-        return [wire.message_of(item) for item in _history(self.body)]
+        items = _prompts(self.body) if issubclass(self.format, media.Work) else _history(self.body)
+        return [wire.message_of(item) for item in items]
 
 
 def question_of(path: str, headers: Mapping[str, str], content: bytes) -> Question | None:
     for pattern, format, provider in _ENDPOINTS:
-        if (found := pattern.search(path)) and (body := replies.document(content)):
-            in_path = _NAMED_IN_PATH.search(path)
-            model = body.get("model") or (in_path and in_path[1])
-            streams = body.get("stream") is True or found["name"].startswith("stream")
+        if (found := pattern.search(path)) and (body := _body_of(headers, content)):
+            if provider == "aws.bedrock" and "anthropic_version" not in body:
+                return None
+            in_path = (named := _NAMED_IN_PATH.search(path)) and (named[1] or named[0])
+            model = body.get("model") or body.get("agent") or in_path
+            streams = (
+                body.get("stream") in (True, "true")
+                or body.get("stream_format") == "sse"
+                or "stream" in found["name"]
+            )
             # A copy of its own, to change.
-            asked = replies.document(content) or {}
+            asked = _body_of(headers, content) or {}
             held_credentials = drop_credentials(asked)
             _number_calls(asked)
             identity = {
-                "endpoint": [found["name"], in_path and in_path[1]],
+                "endpoint": [found["name"], in_path],
                 "headers": [headers.get(name) for name in _DECIDING_HEADERS],
                 "body": {key: asked[key] for key in sorted(asked) if key not in _LABELS},
             }
@@ -71,13 +93,12 @@ def question_of(path: str, headers: Mapping[str, str], content: bytes) -> Questi
     return None
 
 
+def _body_of(headers: Mapping[str, str], content: bytes) -> Json | None:
+    return form_in(headers.get("content-type", ""), content) or replies.document(content)
+
+
 def is_model_call(path: str) -> bool:
     return any(pattern.search(path) for pattern, _, _ in _ENDPOINTS)
-
-
-def unrecorded_work(path: str) -> str | None:
-    """The endpoint, if it is one at which a model does paid work that we cannot read."""
-    return found[0] if (found := _UNRECORDED.search(path)) else None
 
 
 def drop_credentials(body: Json) -> bool:
@@ -93,6 +114,14 @@ def _listed(items: Any) -> list[Json]:
 def _history(body: Json) -> list[Any]:
     items = body.get("messages") or body.get("input") or body.get("contents") or []
     return items if isinstance(items, list) else [items]
+
+
+def _prompts(body: Json) -> Iterator[str]:
+    """Only text: an image or a sound is too large for a span."""
+    for holder in (body, *_listed(body.get("instances"))):
+        for given in map(holder.get, ("prompt", "input", "query", "content")):
+            texts = given if isinstance(given, list) else [given]
+            yield from (text for text in texts if isinstance(text, str))
 
 
 def _number_calls(body: Json) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from noetic_otel._agent.content import text_part
+from noetic_otel._conventions import genai
 from noetic_otel._integrations import wire
 from noetic_otel._integrations.chat import ReplyFailed, token_usage, whole_number
 from noetic_otel._models.events import TextDelta, Thinking, TokenUsage
@@ -27,6 +28,15 @@ def at(holder: Any, *path: str) -> Any:
 class Format:
     """One reply, taken in as the events of a stream or as one document."""
 
+    operation: str = genai.CHAT
+    output_type: str | None = None
+    has_list_price = True
+    """Not where tokens of text, sound and images have different prices."""
+    may_be_plain = False
+    """The reply need not be JSON."""
+    has_last_event = False
+    """If not, a stream that is closing is whole once it ends in good order."""
+
     usage = TokenUsage()
     reason: object = None
     id: object = None
@@ -34,10 +44,8 @@ class Format:
     closing = False
     """The model has said all."""
     done = False
-    has_last_event = False
     is_empty = False
     """It lacks the part that would hold an answer, as when a gateway had none to give."""
-    """If not, a stream that is closing is whole once it ends in good order."""
     error: ReplyFailed | None = None
 
     def __init__(self, request: Json) -> None:
@@ -107,14 +115,6 @@ class Completions(Format):
                 opening = [piece.get("id"), at(piece, "function", "name"), ""]
                 call = self._calls.setdefault(piece.get("index", number), opening)
                 call[2] += at(piece, "function", "arguments") or ""
-
-
-class Embeddings(Format):
-    def _read(self, event: Json) -> Deltas:
-        self.model, self.reason = event.get("model"), "stop"
-        if (read := at(event, "usage", "prompt_tokens")) is not None:
-            self.usage = token_usage(read, 0, None, None, None)
-        yield from ()
 
 
 class Responses(Format):
@@ -222,6 +222,32 @@ class Contents(Format):
             yield (Thinking if part.get("thought") else TextDelta)(part.get("text", ""))
             if call := part.get("functionCall"):
                 self._calls[len(self._calls)] = [call.get("id"), call["name"], call.get("args")]
+
+
+class Interactions(Format):
+    """Gemini's, for conversations that Google keeps."""
+
+    def _read(self, event: Json) -> Deltas:
+        kind = event.get("event_type")
+        if kind == "step.delta" and at(event, "delta", "type") == "text":
+            yield TextDelta(event["delta"]["text"])
+        if kind not in (None, "interaction.completed"):
+            return
+        whole = event.get("interaction") or event
+        self.closing = True
+        self.id, self.model, self.reason = map(whole.get, ("id", "model", "status"))
+        if usage := whole.get("usage"):
+            names = ("input", "tool_use", "output", "thought", "cached")
+            asked, tools, said, thought, cached = (usage.get(f"total_{n}_tokens") for n in names)
+            sums = (asked or 0) + (tools or 0), (said or 0) + (thought or 0)
+            self.usage = token_usage(*sums, cached, None, thought)
+        if self.reason in ("failed", "cancelled"):
+            self._fail({"code": self.reason})
+        for step in () if self._text else whole.get("steps") or ():
+            if step.get("type") == "function_call":
+                self._calls[len(self._calls)] = [*map(step.get, ("id", "name", "arguments"))]
+            for part in step.get("content") or () if step.get("type") == "model_output" else ():
+                yield TextDelta(part.get("text", ""))
 
 
 def document(data: bytes) -> Json | None:

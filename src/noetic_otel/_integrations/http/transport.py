@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
-import logging
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass, replace
@@ -16,8 +15,9 @@ from noetic_otel._core import Frame
 from noetic_otel._integrations import instrumentation
 from noetic_otel._integrations.chat import Chat, Prices, Recording, TheirModel, calling_frame
 from noetic_otel._integrations.http import replies
-from noetic_otel._integrations.http.exchange import HttpReply, Lines, body_of
-from noetic_otel._integrations.http.questions import is_model_call, question_of, unrecorded_work
+from noetic_otel._integrations.http.exchange import HttpReply, body_of
+from noetic_otel._integrations.http.framing import Chunks
+from noetic_otel._integrations.http.questions import is_model_call, question_of
 from noetic_otel._steps.signature import Arguments, arguments_of
 from noetic_otel.errors import UsageError
 
@@ -31,6 +31,8 @@ class Options:
     """By default, the one whose protocol the request is in."""
     earlier: tuple[Arguments, Callable[[Any], Any]] | None = None
     """The arguments that the call already has a row for, and how to read what that row stored."""
+    memo: Callable[[str], bytes | None] = lambda model: None
+    """What the row of a request to that model must remember."""
 
 
 class Transport:
@@ -60,10 +62,10 @@ class Transport:
                     recording.hear(response.read())
                 finally:
                     response.close()
-        if not call.reply.is_stream:
+        if call.reply.framing is None:
             recording.finish()
             return call.passed_on(response, content=response.content)
-        pieces = recording.handed_over(_lines(response))
+        pieces = recording.handed_over(_pieces(response, call.reply.framing))
         stream = _streams(self._library)[0](pieces, response, recording, call.reply)
         return call.passed_on(response, stream=stream)
 
@@ -85,10 +87,10 @@ class Transport:
                     recording.hear(await response.aread())
                 finally:
                     await response.aclose()
-        if not call.reply.is_stream:
+        if call.reply.framing is None:
             await recording.finish_async()
             return call.passed_on(response, content=response.content)
-        pieces = await recording.handed_over_async(_lines_async(response))
+        pieces = await recording.handed_over_async(_pieces_async(response, call.reply.framing))
         stream = _streams(self._library)[1](pieces, response, recording, call.reply)
         return call.passed_on(response, stream=stream)
 
@@ -96,22 +98,23 @@ class Transport:
         if (question := question_of(request.url.path, request.headers, content)) is None:
             return None
         options, url = self._options, request.url.copy_with(query=None, userinfo=b"")
-        model = TheirModel(
-            question.model, options.provider or question.provider, url, options.prices
-        )
+        format, provider = question.format, options.provider or question.provider
+        model = TheirModel(question.model, provider, url, options.prices, format.has_list_price)
         chat = Chat(
             model,
             options.earlier[0] if options.earlier else arguments_of(question.identity),
             question.messages,
             offers_tools=bool(question.body.get("tools") or question.body.get("functions")),
             streams=question.streams,
-            embeds=question.format is replies.Embeddings,
+            operation=format.operation,
+            output_type=format.output_type,
+            memo=options.memo(model.name),
         )
         instrumentation.disown_enclosing_report()
         reply = HttpReply(question)
         # OpenAI's protocol tells a stream's usage only to those who ask. A signed body is fixed.
         reply.hides_usage = (
-            question.format is replies.Completions
+            format is replies.Completions
             and question.streams
             and replies.at(question.body, "stream_options", "include_usage") is None
             and not request.headers.get("authorization", "").startswith("AWS4")
@@ -132,22 +135,7 @@ def _unretried(request: Any) -> Iterator[None]:
 
 
 def _parent_for(request: Any) -> Frame | None:
-    if request.method != "POST" or (frame := calling_frame()) is None:
-        return None
-    if is_model_call(request.url.path):
-        return frame
-    if endpoint := unrecorded_work(request.url.path):
-        _warn_once(endpoint)
-    return None
-
-
-@functools.lru_cache(maxsize=64)
-def _warn_once(endpoint: str) -> None:
-    logging.getLogger("noetic_otel").warning(
-        "durable() neither records nor counts requests to %s, so a resume may pay for them again."
-        " Make them with the plain client, in a step of your own.",
-        endpoint,
-    )
+    return calling_frame() if request.method == "POST" and is_model_call(request.url.path) else None
 
 
 @dataclass
@@ -191,7 +179,7 @@ class _Call:
 
     def is_stream(self, response: Any) -> bool:
         self.reply.open(response.status_code, response.headers)
-        return self.reply.is_stream
+        return self.reply.framing is not None
 
     def passed_on(self, response: Any, *, content: bytes = b"", stream: Any = None) -> Any:
         return self.library.Response(
@@ -206,20 +194,18 @@ def _decoded(headers: Any) -> list[tuple[bytes, bytes]]:
     return [pair for pair in headers.raw if pair[0].decode().lower() not in _OF_THE_ENCODED_BODY]
 
 
-def _lines(response: Any) -> Iterator[bytes]:
-    lines = Lines()
+def _pieces(response: Any, framing: Chunks) -> Iterator[bytes]:
     for data in response.iter_bytes():
-        yield from lines.feed(data)
-    yield from lines.rest()
+        yield from framing.feed(data)
+    yield from framing.rest()
 
 
-async def _lines_async(response: Any) -> AsyncIterator[bytes]:
-    lines = Lines()
+async def _pieces_async(response: Any, framing: Chunks) -> AsyncIterator[bytes]:
     async for data in response.aiter_bytes():
-        for line in lines.feed(data):
-            yield line
-    for line in lines.rest():
-        yield line
+        for piece in framing.feed(data):
+            yield piece
+    for piece in framing.rest():
+        yield piece
 
 
 @dataclass
