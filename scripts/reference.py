@@ -80,14 +80,20 @@ def telemetry_page():
 
     return [
         "# Telemetry reference",
-        "GenAI names follow OpenTelemetry's semantic conventions v1.41.1, and ours begin with"
-        " `noetic.`. Whatever a rebuild needs is a span, an attribute or an event, within the"
-        " limits of the SDK and Tempo: 128 of each on a span, and 2,048 bytes in a string. Order"
-        " comes from sequence numbers, never from timestamps. *Content* is exported only with"
-        " [capture on](../guides/monitor/exporting.md#content).",
+        "This page lists every span, event, attribute and metric that the toolkit writes. Names"
+        " that begin with `gen_ai.` follow OpenTelemetry's semantic conventions v1.41.1, and our"
+        " own begin with `noetic.`. [The glossary](../architecture.md#glossary) explains words"
+        " such as attempt, entry and receipt.",
+        "A value that is marked as *content* may hold your users' text, and is exported only with"
+        " [capture on](../guides/monitor/exporting.md#content). A *keyed digest* is a hash under"
+        " the store's secret key, so it shows whether two values are equal and nothing else.",
+        "Spans keep within the limits of the SDK and Tempo, which are 128 attributes and 128 events"
+        " on a span, and 2,048 bytes in a string. Readers order them by their sequence numbers, and"
+        " never by their timestamps.",
         "## Spans",
         table(["name", "meaning"], [(code(d.name), d.meaning) for d in of("span")]),
         "## Span events",
+        "An attribute that ends in `?` is not always present.",
         table(
             ["name", "on", "attributes", "meaning"],
             [(code(d.name), d.on, code(d.type), d.meaning) for d in of("event")],
@@ -98,6 +104,8 @@ def telemetry_page():
             [(code(d.name), d.type, d.on, d.meaning) for d in of("attribute")],
         ),
         "## Metrics",
+        "The Collector derives the `noetic.` metrics from spans, except for `noetic.runs.*` and"
+        " `noetic.spans.unsent`, which workers report. No label holds a run id or a path.",
         table(
             ["name", "instrument", "labels", "meaning"],
             [(code(d.name), d.type, code(d.on), d.meaning) for d in of("metric")],

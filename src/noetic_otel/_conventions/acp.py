@@ -7,13 +7,25 @@ STOP_REASON = attribute(
     "noetic.acp.stop_reason",
     "string",
     _ON,
-    "`end_turn`, `max_tokens`, `max_turn_requests`, `refusal` or `cancelled`.",
+    "Why the agent ended its turn: `end_turn`, `max_tokens`, `max_turn_requests`, `refusal` or"
+    " `cancelled`.",
 )
-REUSED = attribute("noetic.acp.reused", "bool", _ON, "Whether the session had had a turn before.")
-TOOL_CALLS = attribute("noetic.acp.tool_calls", "int", _ON, "Tool calls that the agent reported.")
+REUSED = attribute(
+    "noetic.acp.reused", "bool", _ON, "True if the agent's session had already had a turn."
+)
+TOOL_CALLS = attribute(
+    "noetic.acp.tool_calls", "int", _ON, "How many tool calls the agent reported."
+)
 REFUSED_REQUESTS = attribute(
-    "noetic.acp.refused_requests", "int", _ON, "File and terminal requests that were not served."
+    "noetic.acp.refused_requests",
+    "int",
+    _ON,
+    "How many of the agent's requests for a file or a terminal were refused.",
 )
 EXIT_STATUS = attribute(
-    "noetic.acp.exit_status", "int", _ON, "Of a process that died midway. Negative for a signal."
+    "noetic.acp.exit_status",
+    "int",
+    _ON,
+    "The exit status of the agent's process, if it died during the turn. It is negative if a"
+    " signal ended the process.",
 )

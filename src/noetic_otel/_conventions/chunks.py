@@ -7,10 +7,14 @@ stand on ``overflow`` spans beside ``N.chunks`` and ``N.sha256``.
 from noetic_otel._conventions.registry import attribute
 
 _ON = "overflow spans"
-COUNT = attribute("{value}.chunks", "int", _ON, "How many chunks a long value has.")
+COUNT = attribute("{value}.chunks", "int", _ON, "How many chunks a long value was cut into.")
 CHECKSUM = attribute("{value}.sha256", "string", _ON, "The SHA-256 of the whole value, in hex.")
 CHUNK = attribute(
-    "{value}.chunk.{n}", "string", _ON, "A piece of the value, after zlib and base64. `n` from 0."
+    "{value}.chunk.{n}",
+    "string",
+    _ON,
+    "One piece of the value, which was first compressed with zlib and written in base64. `n`"
+    " counts from 0.",
 )
 
 VALUES = "noetic.values"
@@ -19,6 +23,7 @@ VALUES_COMMIT = attribute(
     f"{VALUES}.commit",
     "int",
     _ON,
-    "With `capture_values`, which commit of the attempt the chunks of `noetic.values` hold, from 0."
-    " They are content, and belong to this span rather than its parent.",
+    "With `capture_values`, the number of the attempt's commit that the chunks of"
+    " `noetic.values` hold, from 0. The chunks are content, and belong to this span rather than"
+    " to its parent.",
 )

@@ -7,13 +7,15 @@ CAUSES = attribute(
     "noetic.error.causes",
     "string[]",
     _FAILED,
-    "The classes of the exceptions behind it, nearest first, a group's members included.",
+    "The classes of the exceptions that led to this one, nearest first. The members of an"
+    " exception group are included.",
 )
 FRAMES = attribute(
     "noetic.error.frames",
     "string[]",
     f"{_FAILED}, and attempts that a step's exit ended",
-    "Your own frames as `FILE:LINE in FUNCTION`, innermost first; then those of its causes.",
+    "The traceback's frames in your own code, as `FILE:LINE in FUNCTION`, innermost first. The"
+    " frames of its causes follow.",
 )
 STATUS = attribute(
     "noetic.error.status", "int", _FAILED, "The HTTP status that a provider or a server gave."
@@ -22,23 +24,44 @@ CODE = attribute(
     "noetic.error.code",
     "string",
     _FAILED,
-    "The provider's code, such as `invalid_api_key`; or else ours, or the system's.",
+    "The provider's error code, such as `invalid_api_key`. If there is none, it is the code of"
+    " our own error or the operating system's.",
 )
 REQUEST_ID = attribute(
-    "noetic.error.request_id", "string", _FAILED, "The provider's id of the request."
+    "noetic.error.request_id",
+    "string",
+    _FAILED,
+    "The id that the provider gave to the failed request.",
 )
 
 INTERRUPTED_BY = attribute(
     "noetic.interrupted.by",
     "string",
     "interrupted attempts, unless their process died",
-    "`shutdown` for SIGTERM, Ctrl-C or a closing runtime; `exit` if a step raised `SystemExit`.",
+    "What interrupted the attempt. It is `shutdown` for SIGTERM, Ctrl-C or a closing runtime,"
+    " and `exit` if a step raised `SystemExit`. It is absent after a kill.",
 )
 
-_DEFINED = "code steps, tools and their replays"
-FUNCTION = attribute("code.function.name", "string", _DEFINED, "Its function, with the module.")
-FILE = attribute("code.file.path", "string", _DEFINED, "The file that defines it.")
-LINE = attribute("code.line.number", "int", _DEFINED, "The first line of its definition.")
+_DEFINED = "steps that you define or build, and their replays"
+FUNCTION = attribute(
+    "code.function.name",
+    "string",
+    _DEFINED,
+    "The step's function, with its module. For an agent or a combinator, it is the function or"
+    " module that built it.",
+)
+FILE = attribute(
+    "code.file.path",
+    "string",
+    _DEFINED,
+    "The path of the file that defines the function, or that builds the agent or combinator.",
+)
+LINE = attribute(
+    "code.line.number",
+    "int",
+    _DEFINED,
+    "The first line of the function's definition, or the line that builds the agent or combinator.",
+)
 
 # The keys of the standard `exception` event. A span's `private` has the last two as well.
 TYPE = "exception.type"

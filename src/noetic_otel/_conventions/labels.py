@@ -5,7 +5,7 @@ from noetic_otel._conventions.registry import attribute
 LABEL = attribute(
     "noetic.label.{name}",
     "string",
-    "the attempt and its start",
+    "the attempt and its `attempt.start`",
     "One of the run's labels, such as its customer.",
 )
 PREFIX = LABEL.removesuffix("{name}")

@@ -30,6 +30,7 @@ def step_attributes(call: Call, row: Start, path: str, digest: Digester) -> Attr
         attrs.STEP_KIND: row.kind,
         attrs.STEP_PATH: path,
         attrs.INPUT_DIGEST: row.digest,
+        **call.step.built_at,
     }
     if call.step.signature is not None:
         attributes[attrs.STEP_SOURCE] = shown_source(row, call.step.signature.source, digest)

@@ -10,13 +10,14 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from noetic_otel._conventions import names
+from noetic_otel._conventions import genai, names
+from noetic_otel._conventions.span import Attributes
 from noetic_otel._ledger import identity
 from noetic_otel._ledger.values import Identified
 from noetic_otel._steps.checks import require_amount, require_name
 from noetic_otel._steps.live import LiveEvent
 from noetic_otel._steps.policy import Retry
-from noetic_otel._steps.signature import Signature
+from noetic_otel._steps.signature import Signature, place_of_builder
 from noetic_otel.errors import UsageError
 
 Step = Callable[..., Any]
@@ -50,6 +51,8 @@ class Definition(Identified):
     """Given a choice of ``subprocess``, makes the step's function, if its kind has that choice."""
     namesakes: dict[str, Signature] = field(default_factory=dict)
     """By ``module:function``, the functions that got this id from their name, itself included."""
+    built_at: Attributes = field(default_factory=dict)
+    """The ``code.*`` attributes of a step that is not a function of the user's."""
 
     def __post_init__(self) -> None:
         require_name("step id", self.id, "EMPTY_STEP_ID")
@@ -110,6 +113,8 @@ def settings_fingerprint(settings: Any, children: tuple[Step, ...]) -> bytes:
 
 def register(step: F, definition: Definition) -> F:
     step.__noetic_step__ = definition  # type: ignore[attr-defined]
+    if definition.signature is None or definition.kind not in ("code", genai.EXECUTE_TOOL):
+        definition.built_at = definition.built_at or place_of_builder()
     if _registering.get():
         _registry[definition.id] = step
     return step

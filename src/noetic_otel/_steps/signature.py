@@ -301,6 +301,25 @@ def _place_of(function: types.FunctionType | None) -> Attributes:
     }
 
 
+def place_of_builder() -> Attributes:
+    """The user's line that builds an agent or a combinator, which has no function of theirs."""
+    frame = inspect.currentframe()
+    while frame is not None and code.is_ours(frame.f_code):
+        if frame.f_code.co_flags & inspect.CO_COROUTINE:
+            # One of our steps builds it as it runs, and whoever awaits that did not.
+            return {}
+        frame = frame.f_back
+    if frame is None or not user_code.is_users(frame):
+        return {}
+    module = classes.module_name(frame.f_globals.get("__name__") or "__main__")
+    name = f"{module}.{frame.f_code.co_qualname}".removesuffix(".<module>")
+    return {
+        failures.FUNCTION: printable(name),
+        failures.FILE: printable(frame.f_code.co_filename),
+        failures.LINE: frame.f_lineno,
+    }
+
+
 def outer_classes(annotation: Any) -> Iterator[type]:
     origin = typing.get_origin(annotation)
     if origin in (typing.Union, types.UnionType):
