@@ -38,8 +38,12 @@ PUBLIC_MODULES = [
     "noetic_otel.integrations.mcp",
     "noetic_otel.integrations.openai",
     "noetic_otel.integrations.pydantic_ai",
+    "noetic_otel.conventions.span",
     "noetic_otel.store",
+    "noetic_otel.store.move",
+    "noetic_otel.store.records",
     "noetic_otel.testing",
+    "noetic_otel.testing.store_conformance",
 ]
 _KINDS = {
     schema.TEXT: "text",

@@ -45,10 +45,19 @@ def check(
     ] = False,
     no_repeats: Annotated[bool, _rule("--no-repeats", "No agent kept making one call.")] = False,
     delivered: Annotated[bool, _rule("--delivered", "Each agent that had to deliver did.")] = False,
-    max_cost: Annotated[float | None, _rule("--max-cost", "Over all attempts.", "USD")] = None,
-    max_tokens: Annotated[int | None, _rule("--max-tokens", "Input and output.", "N")] = None,
-    max_passes: Annotated[int | None, _rule("--max-passes", "For any one loop.", "N")] = None,
-    max_attempts: Annotated[int | None, _rule("--max-attempts", "The first included.", "N")] = None,
+    max_cost: Annotated[
+        float | None, _rule("--max-cost", "It cost at most this, over all attempts.", "USD")
+    ] = None,
+    max_tokens: Annotated[
+        int | None,
+        _rule("--max-tokens", "It used at most N tokens, input and output together.", "N"),
+    ] = None,
+    max_passes: Annotated[
+        int | None, _rule("--max-passes", "No loop made more than N passes.", "N")
+    ] = None,
+    max_attempts: Annotated[
+        int | None, _rule("--max-attempts", "It took at most N attempts, the first included.", "N")
+    ] = None,
     json: JsonOption = False,
 ) -> None:
     """Hold runs to rules and budgets, as a gate in CI.

@@ -34,7 +34,9 @@ _MEANINGS = {
 def diff(
     source: Source,
     a: Annotated[str, typer.Argument(metavar="A", help="`RUN`, or `RUN@N` for its attempt N.")],
-    b: Annotated[str, typer.Argument(metavar="B", help="The same; `@N` is an attempt of A's run.")],
+    b: Annotated[
+        str, typer.Argument(metavar="B", help="As for A. `@N` alone is an attempt of A's run.")
+    ],
     everything: Annotated[bool, typer.Option("--all", help="List every difference.")] = False,
     exit_code: Annotated[bool, typer.Option("--exit-code", help="Exit 1 if they diverge.")] = False,
     json: JsonOption = False,

@@ -53,7 +53,10 @@ def doctor(
     store: StoreOption = None,
     endpoint: Annotated[
         str | None,
-        typer.Option(metavar="URL", help="Default: the OTEL_EXPORTER_OTLP_* variables."),
+        typer.Option(
+            metavar="URL",
+            help="The endpoint to check. Default: the OTEL_EXPORTER_OTLP_* variables.",
+        ),
     ] = None,
     as_json: JsonOption = False,
 ) -> None:

@@ -39,12 +39,15 @@ option = panel("Which runs")
 @dataclass
 class Filters:
     status: Annotated[
-        list[str] | None, option("--status", "Such as failed or paused. Repeatable.", "STATUS")
+        list[str] | None,
+        option("--status", "Only runs with this status, such as failed. Repeatable.", "STATUS"),
     ] = None
     name: Annotated[
         str | None, option("--name", "The root step's id; `*` and `?` match anything.", "PATTERN")
     ] = None
-    session: Annotated[str | None, option("--session", "The session or conversation.", "ID")] = None
+    session: Annotated[
+        str | None, option("--session", "Only runs of this session or conversation.", "ID")
+    ] = None
     until: Annotated[
         str | None, option("--until", "Only runs that had started by then.", "WHEN")
     ] = None

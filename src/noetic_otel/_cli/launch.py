@@ -49,14 +49,20 @@ Arguments = Annotated[
     ),
 ]
 RunIdOption = Annotated[
-    str | None, typer.Option("--run-id", metavar="ID", help="The same id again is the same run.")
+    str | None,
+    typer.Option(
+        "--run-id", metavar="ID", help="The run's id. An id that exists means that same run."
+    ),
 ]
 LabelOption = Annotated[
     list[str] | None,
     typer.Option("--label", metavar="NAME=VALUE", help="A label to group runs by. Repeatable."),
 ]
 SessionOption = Annotated[
-    str | None, typer.Option("--session-id", metavar="ID", help="Groups runs in the trace.")
+    str | None,
+    typer.Option(
+        "--session-id", metavar="ID", help="An id that groups related runs in their traces."
+    ),
 ]
 
 
@@ -173,7 +179,8 @@ def submit(
     ] = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait for the result.")] = False,
     timeout: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Wait, for at most this long.")
+        float | None,
+        typer.Option(metavar="SECONDS", help="Wait for the result, for at most this long."),
     ] = None,
     store: StoreOption = None,
     as_json: JsonOption = False,

@@ -31,13 +31,17 @@ RequestArgument = Annotated[
 ByOption = Annotated[
     str | None, typer.Option(metavar="NAME", help="Who decides. Default: your user name.")
 ]
-ReasonOption = Annotated[str | None, typer.Option(metavar="TEXT", help="Why.")]
+ReasonOption = Annotated[
+    str | None, typer.Option(metavar="TEXT", help="The reason, which is kept with the decision.")
+]
 
 
 def pending(
-    run_id: Annotated[str | None, typer.Argument(metavar="RUN", help="Only this run's.")] = None,
+    run_id: Annotated[
+        str | None, typer.Argument(metavar="RUN", help="List only what this run waits for.")
+    ] = None,
     only_waits: Annotated[
-        bool, typer.Option("--waits", help="All waits for timers, messages and children instead.")
+        bool, typer.Option("--waits", help="List every wait for a timer, a message or a child.")
     ] = False,
     store: StoreOption = None,
     as_json: JsonOption = False,

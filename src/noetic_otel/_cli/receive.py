@@ -37,7 +37,14 @@ def receive(
         bool, typer.Option("--content", help="Keep prompts and all other content too.")
     ] = False,
     port: Annotated[
-        int, typer.Option("--port", min=0, max=65535, metavar="PORT", help="0 takes any free one.")
+        int,
+        typer.Option(
+            "--port",
+            min=0,
+            max=65535,
+            metavar="PORT",
+            help="The port to listen on. 0 takes any free one.",
+        ),
     ] = 4319,
     host: HostOption = "127.0.0.1",
     token: TokenOption = None,

@@ -22,7 +22,7 @@ def takes_settings(
     ] = None,
     max_entry_bytes: Annotated[
         float | None,
-        _option("--max-entry-bytes", "Cap the size of each entry, in the same way.", "N"),
+        _option("--max-entry-bytes", "Cap each entry's size in bytes; `inf` lifts the cap.", "N"),
     ] = None,
     key_namespace: Annotated[
         str | None,
@@ -41,7 +41,7 @@ def takes_settings(
         bool | None,
         _option(
             "--capture-exceptions/--no-capture-exceptions",
-            "Export exception text or not, whatever becomes of prompts.",
+            "Export exception text or not, apart from prompts.",
         ),
     ] = None,
     capture_values: Annotated[

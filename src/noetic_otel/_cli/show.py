@@ -25,7 +25,9 @@ from noetic_otel._stored_values import StoredValues
 def show(
     source: Source,
     run_id: RunArgument = None,
-    everything: Annotated[bool, typer.Option("--all", help="Fold and leave out nothing.")] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Show every span, with nothing folded or cut.")
+    ] = False,
     values: Annotated[
         bool,
         typer.Option(
@@ -34,7 +36,9 @@ def show(
         ),
     ] = False,
     attempt: Annotated[int | None, typer.Option(metavar="N", help="Only this attempt.")] = None,
-    depth: Annotated[int | None, typer.Option(min=1, metavar="N", help="Only N levels.")] = None,
+    depth: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Draw only N levels of the tree.")
+    ] = None,
     logs: Annotated[
         bool, typer.Option("--logs", help="Print its log records in place of the tree.")
     ] = False,

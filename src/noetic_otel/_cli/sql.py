@@ -19,7 +19,9 @@ from noetic_otel.errors import UsageError
 @reads_index
 def sql(
     source: Source,
-    query: Annotated[str, typer.Argument(metavar="QUERY", help="One SELECT.")],
+    query: Annotated[
+        str, typer.Argument(metavar="QUERY", help="The query, which must be a single SELECT.")
+    ],
     content: Annotated[
         bool, typer.Option("--content", help="Fill the table `content`, with prompts and the like.")
     ] = False,

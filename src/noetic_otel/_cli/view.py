@@ -45,7 +45,7 @@ def ui(
     ] = False,
     received: Annotated[
         str | None,
-        typer.Option(metavar="FOLDER", help="Where --otlp keeps them. Default: .noetic/received."),
+        typer.Option(metavar="FOLDER", help="Where --otlp keeps spans. Default: .noetic/received."),
     ] = None,
     port: Annotated[
         int | None,

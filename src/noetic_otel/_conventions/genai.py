@@ -12,7 +12,9 @@ CHAT = span(
     "chat",
     "model",
     "A model call, with all of its retries. Only these spans have usage, so sums over a trace"
-    " count nothing twice.",
+    " count nothing twice."
+    " A wrapped SDK's other calls begin with `embeddings`, `generate_content`, `moderation` or"
+    " `rerank` in place of `chat`.",
 )
 EXECUTE_TOOL = span(
     "execute_tool", "name", "A call of a tool. A call that was refused has a span too."
@@ -75,7 +77,7 @@ OUTPUT_TYPE = attribute(
     "gen_ai.output.type",
     "string",
     _CHAT,
-    "It is `json` if the request asked for structured output.",
+    "What was asked for: `json`, `text`, `image`, `speech` or `video`.",
 )
 RESPONSE_ID = attribute(
     "gen_ai.response.id", "string", _CHAT, "The id that the provider gave to the reply."

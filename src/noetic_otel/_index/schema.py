@@ -67,7 +67,7 @@ def _of_spans(name: str, meaning: str, *columns: Spec, by: str = "") -> Table:
 
 _EXTENT: Final[tuple[Spec, ...]] = (
     ("started_at", TIME, "When it started."),
-    ("ended_at", TIME, "Null while it runs."),
+    ("ended_at", TIME, "When it ended, or null while it runs."),
     ("seconds", REAL, "How long it took."),
 )
 _IN_STEP: Final[tuple[Spec, ...]] = (
@@ -80,7 +80,7 @@ _CALLER: Final[Spec] = (
     "The step, agent or tool that it is, or that made the model call. Group costs by this.",
 )
 _TOKENS: Final[tuple[Spec, ...]] = (
-    ("input_tokens", INT, "Cached tokens included."),
+    ("input_tokens", INT, "Input tokens, cached ones included."),
     ("output_tokens", INT, "Tokens that models wrote."),
     ("cache_read_tokens", INT, "Input tokens that the provider's cache served."),
     ("cache_write_tokens", INT, "Input tokens that were written to that cache."),
@@ -91,7 +91,7 @@ RUNS: Final = _table(
     "runs",
     "A run, over all of its attempts.",
     *OF_RUN,
-    ("status", TEXT, "As `runs` shows it."),
+    ("status", TEXT, "The run's status, as `noetic-otel runs` shows it."),
     ("attempts", INT, "The number of the last attempt seen."),
     ("complete", BOOL, "Whether its trace is whole; null if the trace cannot tell. See `gaps`."),
     ("started_at", TIME, "When it started."),
@@ -160,7 +160,7 @@ ATTEMPTS: Final = _of_spans(
     ("max_entry_bytes", INT, "The cap, if there was one."),
     ("entries_loaded", INT, "What the ledger held at its start."),
     ("entries_held", INT, "What it held at its end."),
-    ("exposed_steps", INT, "The exposure at its end."),
+    ("exposed_steps", INT, "Finished steps that a resume after it would run again."),
     by="started_at",
 )
 STEPS: Final = _of_spans(
@@ -174,11 +174,11 @@ STEPS: Final = _of_spans(
     ("depth", INT, "How many spans are above it."),
     _CALLER,
     ("at_fault", BOOL, "A failure began here, or a kill struck here, and not in a child step."),
-    ("outcome", TEXT, "As an attempt's, or `replayed`."),
+    ("outcome", TEXT, "How it ended: as an attempt can, or `replayed`."),
     ("ran", BOOL, "False if it was replayed, denied or answered for, or waits for a person."),
     ("error_type", TEXT, "The type of its error, if it had one."),
     *_EXTENT,
-    ("own_seconds", REAL, "Without its child steps."),
+    ("own_seconds", REAL, "How long it took, without its child steps."),
     ("input_tokens", INT, "Tokens that models read."),
     ("output_tokens", INT, "Tokens that models wrote."),
     ("cost_usd", REAL, "The cost of those tokens, where the price is known."),
@@ -264,7 +264,7 @@ REQUESTS: Final = _of_spans(
     ("waiting", BOOL, "The run is paused for it. An answer shows once an attempt has used it."),
     ("answer", TEXT, "`approved`, `denied`, `expired`, `rerun`, `abandoned` or `result`."),
     ("answered_at", TIME, "When it was answered."),
-    ("waited_seconds", REAL, "Until the answer."),
+    ("waited_seconds", REAL, "How long it waited for the answer."),
 )
 LEDGER_ENTRIES: Final = _of_spans(
     "ledger_entries",
@@ -288,7 +288,7 @@ LEDGER_DROPS: Final = _of_spans(
     "An entry that was refused or removed, with the span whose commit did it.",
     ("step_id", TEXT, "The entry's step."),
     ("path", TEXT, "The entry's path."),
-    ("seq", INT, "Null if it was refused."),
+    ("seq", INT, "The entry's number, or null if it was refused."),
     (
         "reason",
         TEXT,
@@ -327,7 +327,7 @@ TROUBLES: Final = _of_spans(
     "troubles",
     "What `why` names as trouble: all of a run's cases of one kind and cause at one caller.",
     _CALLER,
-    ("path", TEXT, "Of the first case."),
+    ("path", TEXT, "The path of the first case."),
     ("kind", TEXT, "`tool_failed`, `retried`, `loop_limit`, `repeated_call`, `undelivered`…"),
     ("cause", TEXT, "An error's type, or a limit's name."),
     ("cases", INT, "How many times it happened."),
