@@ -41,7 +41,6 @@ PUBLIC_MODULES = [
     "noetic_otel.conventions.span",
     "noetic_otel.store",
     "noetic_otel.store.move",
-    "noetic_otel.store.records",
     "noetic_otel.testing",
     "noetic_otel.testing.store_conformance",
 ]
@@ -177,13 +176,19 @@ def members(thing):
         if cls.__module__.startswith("noetic_otel"):
             for name, member in vars(cls).items():
                 offered = inspect.isfunction(member) or isinstance(member, property | classmethod)
-                if offered and not name.startswith("_") and name not in INTERNAL:
+                if offered and not name.startswith(("_", "test_")) and name not in INTERNAL:
                     yield name, getattr(owner, name)
+
+
+def _is_record(thing):
+    return inspect.isclass(thing) and thing.__module__ == "noetic_otel._store.records"
 
 
 def public_things(module):
     loaded = load(module)
-    for name in loaded.__all__:
+    # The records are all that their private home defines.
+    records = (name for name, it in vars(loaded).items() if _is_record(it))
+    for name in getattr(loaded, "__all__", None) or sorted(records):
         thing = getattr(loaded, name)
         if inspect.ismodule(thing):
             continue

@@ -11,7 +11,6 @@ import pytest
 from playwright.sync_api import expect
 
 from noetic_otel import current_run, step
-from tests.support.lab import die
 from tests.viewer.looking import open_report
 
 pytestmark = pytest.mark.browser
@@ -19,10 +18,9 @@ pytestmark = pytest.mark.browser
 
 @step
 def main():
-    die(current_run().attempt == 3)
     if current_run().attempt == 2:
         sys.exit(1)
-    os.kill(os.getpid(), signal.SIGTERM)
+    os.kill(os.getpid(), signal.SIGTERM if current_run().attempt == 1 else signal.SIGKILL)
     time.sleep(60)
 
 

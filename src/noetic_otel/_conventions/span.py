@@ -28,12 +28,16 @@ MAX_STRING_BYTES: Final = 2048
 
 
 class Event(Struct, array_like=True, gc=False):
+    """Something that happened at one moment in a span, with its attributes."""
+
     name: str
     time_ns: int
     attributes: Attributes = field(default_factory=dict)
 
 
 class Link(Struct, array_like=True, gc=False):
+    """A reference from a span to another one, which may be in another trace."""
+
     trace_id: str
     span_id: str
     attributes: Attributes = field(default_factory=dict)

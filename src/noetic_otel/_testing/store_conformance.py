@@ -42,6 +42,8 @@ _PLENTY = 10**9
 
 
 class StoreConformance:
+    """The tests that a back end must pass. Subclass it, and give it a ``connect`` fixture."""
+
     @pytest.fixture
     def store(self, connect: Callable[[], Store]) -> Iterator[Store]:
         store = connect()
