@@ -40,6 +40,9 @@ TAG = "noetic-otel"
 EVERY = "'(all)'"
 """What Grafana puts for a filter that is at all of its values."""
 
+_PLAIN = "^[A-Za-z0-9 _.,:/=@-]*$"
+_IN_HEX = "^hex~((?:[0-9a-f][0-9a-f])+)$"
+
 _UNITS = {
     "text": "string",
     "path": "string",
@@ -75,7 +78,7 @@ class Macros:
     """The reader's choices, as Grafana fills them in.
 
     Its ``sqlstring`` format quotes a value safely, but also turns ``"`` into ``\\"``, which to
-    PostgreSQL is another text.
+    PostgreSQL is another text. A menu's value may be in hex, for the reason in ``_offered``.
     """
 
     def within(self, column: str) -> str:
@@ -85,16 +88,31 @@ class Macros:
         return "$__interval_ms"
 
     def text(self, variable: str) -> str:
-        return f"""replace({_quoted(variable)}, '\\"', '"')"""
+        return _decoded(_quoted(variable))
 
     def number(self, variable: str) -> str:
         return f"CAST(substring({_quoted(variable)} FROM '{WHOLE_NUMBER}') AS BIGINT)"
 
     def among(self, variable: str, expression: str) -> str:
-        return f"""replace({expression}, '"', '\\"') = ANY ({_array(variable)})"""
+        chosen = f"SELECT {_decoded('chosen')} FROM unnest({_array(variable)}) chosen"
+        return f"{expression} = ANY (ARRAY({chosen}))"
 
     def if_narrowed(self, variable: str, condition: str) -> str:
         return f"({EVERY} = ANY ({_array(variable)}) OR {condition})"
+
+
+def _offered(sql: str) -> str:
+    """Grafana decodes a link's escapes, so a value with ``&``, ``+`` or the like goes in hex."""
+    if "__value" in sql:
+        return sql
+    in_hex = "'hex~' || encode(convert_to(it, 'UTF8'), 'hex')"
+    value = f"CASE WHEN it ~ '{_PLAIN}' THEN it ELSE {in_hex} END"
+    return f"SELECT it AS __text, {value} AS __value FROM ({sql}) offered (it)"
+
+
+def _decoded(value: str) -> str:
+    from_hex = f"convert_from(decode(substring({value} FROM '{_IN_HEX}'), 'hex'), 'UTF8')"
+    return f"""COALESCE({from_hex}, replace({value}, '\\"', '"'))"""
 
 
 def _quoted(variable: str) -> str:
@@ -169,7 +187,7 @@ def _variable(variable: Variable) -> Any:
         grafana.QueryVariable(variable.name)
         .label(variable.title)
         .datasource(INDEX)
-        .query(variable.sql)
+        .query(_offered(variable.sql))
         .refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
     )
     if variable.kind == "filter":

@@ -79,7 +79,10 @@ require("readline")
     const scene = sceneOf(request);
     const fill = (text, scoped, format) =>
       scenes.sceneGraph.interpolate(scene, text, scoped, format);
-    const answer = request.panel ? show(request, fill) : request.texts.map((text) => fill(text));
+    const finish = request.links ? data.textUtil.sanitizeUrl : String;
+    const answer = request.panel
+      ? show(request, fill)
+      : request.texts.map((text) => finish(fill(text)));
     process.stdout.write(`${JSON.stringify(answer)}\n`);
   })
   .on("close", () => process.exit());

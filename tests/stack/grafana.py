@@ -35,9 +35,18 @@ class Grafana:
         return chosen
 
     def offered(self, board, name, /, **chosen):
+        return list(self.menu(board, name, **chosen).values())
+
+    def menu(self, board, name, /, **chosen):
+        """A variable's values, by the text that is shown for each."""
         [query] = [it["query"] for it in BOARDS[board]["templating"]["list"] if it["name"] == name]
         [sql] = self._ask(board, chosen, texts=[query])
-        return [row[-1] for row in self._run(sql)[1]]
+        return dict(self._run(sql)[1])
+
+    def link(self, board, title, /, **chosen):
+        """The address of the runs behind a panel."""
+        [url] = [it["links"][0]["url"] for it in panels(board) if it["title"] == title]
+        return self._ask(board, self.choose(board, **chosen), texts=[url], links=True)[0]
 
     def results(self, board, /, **chosen):
         """The columns and rows of each panel, by its title."""

@@ -261,8 +261,10 @@ def test_cost_is_split_by_label_and_version(team):
     cost = figures(results)["Cost"]
     assert [sum(by_label.values()), sum(by_version.values())] == pytest.approx([cost, cost])
 
-    two = [f"customer={name}" for name in CUSTOMERS[-2:]]
-    assert set(two) <= set(team.offered("models", "label"))
+    two = [team.menu("models", "label")[f"customer={name}"] for name in CUSTOMERS[-2:]]
+    assert two[0] == "customer=initech"
+    link = team.link("models", "Cost", label=two)
+    assert parse_qs(urlsplit(link).query)["var-label"] == two
     narrowed = figures(team.results("models", label=two))["Cost"]
     assert narrowed == pytest.approx(sum(by_label[name] for name in CUSTOMERS[-2:]))
     assert figures(team.results("models", label=[]))["Calls"] == 0
