@@ -3,13 +3,19 @@
 from urllib.parse import urlencode
 
 import pytest
+from msgspec.structs import replace
 from playwright.sync_api import expect
 
+from noetic_otel._cli.source import Source
 from noetic_otel._conventions import attrs
 from noetic_otel._dashboards import BOARDS
 from noetic_otel._telemetry.protobuf import encode_request
+from noetic_otel._viewer.boards import Boards, OfBoard, OfSection
+from noetic_otel._viewer.indexes import Indexes
+from noetic_otel._viewer.run_sources import StoredRuns
 from tests.support.command import command
-from tests.support.traces import stored_spans
+from tests.support.traces import attempt, stored_spans
+from tests.viewer import jobs
 from tests.viewer.harness import viewer
 from tests.viewer.test_browser import MARKUP
 
@@ -61,8 +67,40 @@ def test_an_idle_page_is_told_that_nothing_has_changed(served):
     assert served.request("api/board?board=rnus").json["code"] == "UNKNOWN_DASHBOARD"
 
 
+def test_a_query_that_fails_leaves_the_rest_of_its_section(tmp_path, monkeypatch):
+    def broken(selection):
+        board = BOARDS["runs"](selection)
+        first = next(iter(board.sections.values()))
+        first[1] = replace(first[1], sql="SELECT CAST(run_id AS INTEGER) FROM runs")
+        return board
+
+    monkeypatch.setenv("NOETIC_CACHE", str(tmp_path))
+    monkeypatch.setitem(BOARDS, "broken", broken)
+    attempt(path := tmp_path / "store.db", jobs.item, 1)
+    with Source(str(path)) as source:
+        boards = Boards(indexes := Indexes([StoredRuns(source)]))
+        indexes.current(patience=120)
+        selection = boards.describe(OfBoard("broken"))["selection"]
+        runs, failed, *rest = boards.section(OfSection("broken", 0, **selection))
+    assert runs["rows"] == [(1,)] and all("rows" in it for it in rest)
+    assert "Conversion Error" in failed["error"]
+
+
 def panel(page, title):
     return page.locator(f'[data-panel="{title}"]')
+
+
+@pytest.mark.browser
+def test_a_panel_says_that_its_query_failed(page, served):
+    def spoil(route):
+        first, *rest = route.fetch().json()
+        route.fulfill(json=[{"panel": first["panel"], "error": "Out of Memory"}, *rest])
+
+    page.route("**/api/section?*section=0*", spoil)
+    page.goto(served.address("dashboards"))
+    expect(panel(page, "Runs")).to_contain_text("query failed. Out of Memory")
+    expect(panel(page, "Completed").locator(".value")).to_be_visible()
+    page.unroute_all(behavior="ignoreErrors")
 
 
 @pytest.mark.browser

@@ -12,9 +12,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from noetic_otel._dashboards import BOARDS
-from noetic_otel._dashboards.model import Board, Variable
+from noetic_otel._dashboards.model import Board, Panel, Variable
 from noetic_otel._dashboards.queries import milliseconds
 from noetic_otel._dashboards.selection import Values
+from noetic_otel._index import Index
 from noetic_otel._viewer.indexes import Indexes
 from noetic_otel._viewer.listing import HOURS, Range
 from noetic_otel.errors import UsageError
@@ -110,8 +111,22 @@ class Boards:
         if index is None or query.section >= len(sections):
             raise UsageError("UNKNOWN_SECTION", "There is no such section.", "Reload the page.")
         panels = sections[query.section]
-        results = index.query_each([panel.sql for panel in panels])
+        try:
+            results = index.query_each([panel.sql for panel in panels])
+        except UsageError as error:
+            if error.code != "BAD_QUERY":
+                raise
+            return [_alone(index, panel) for panel in panels]
         return [{"panel": it, **found._asdict()} for it, found in zip(panels, results, strict=True)]
+
+
+def _alone(index: Index, panel: Panel) -> dict[str, Any]:
+    try:
+        return {"panel": panel, **index.query(panel.sql)._asdict()}
+    except UsageError as error:
+        if error.code != "BAD_QUERY":
+            raise
+        return {"panel": panel, "error": error.message}
 
 
 def _board(name: str, selection: Values) -> Board:

@@ -2,7 +2,7 @@
 
 import { el, percent } from "./dom.js";
 import { graph, lanes, moments } from "./graphs.js";
-import { badge, chip, prose, shortList } from "./parts.js";
+import { badge, chip, notice, prose, shortList } from "./parts.js";
 import { amend, href, route } from "./route.js";
 import { inUnit } from "./words.js";
 
@@ -13,8 +13,12 @@ const VERDICTS = new Map([
   ["better", "good"],
 ]);
 
-export function panel({ panel: it, columns, rows }, range) {
-  const drawn = rows.length || it.type === "number";
+export function panel({ panel: it, columns, rows, error }, range) {
+  function body() {
+    if (error) return notice("bad", "This panel's query failed. ", error);
+    if (!rows.length && it.type !== "number") return el("p.nothing", it.empty ?? "None");
+    return DRAW[it.type]({ panel: it, columns, rows, range });
+  }
   const behind = () =>
     document.querySelector(`[data-panel="${CSS.escape(it.runs)}"]`)?.scrollIntoView();
   return el(
@@ -35,9 +39,7 @@ export function panel({ panel: it, columns, rows }, range) {
         ),
       ),
     ),
-    drawn
-      ? DRAW[it.type]({ panel: it, columns, rows, range })
-      : el("p.nothing", it.empty ?? "None"),
+    body(),
   );
 }
 
