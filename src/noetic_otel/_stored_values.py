@@ -36,7 +36,7 @@ class StoredValues:
     """It reads the ledger and each agent's log once, when first asked."""
 
     def __init__(self, store: Store, run: Run) -> None:
-        self._store, self._run = store, run
+        self.store, self._run = store, run
         self._row = store.get_run(run.run_id)
         self._tool_inputs: dict[str, dict[str, str]] = {}
 
@@ -94,16 +94,21 @@ class StoredValues:
         given = start.arguments if start and start.digest == node.input_digest else None
         return given and readable(given)
 
-    def _from_log(self, tool: Node) -> str | None:
-        """What the model wrote, if the step above is its agent."""
-        caller = tool
-        while caller.parent >= 0 and (caller is tool or not caller.kind):
+    def log_above(self, call: Node) -> tuple[Node, str] | None:
+        """If the step above a call is an agent: that step, and the name of its log."""
+        caller = call
+        while caller.parent >= 0 and (caller is call or not caller.kind):
             caller = self._run.nodes[caller.parent]
         if caller.kind not in genai.PROMPTED_KINDS:
             return None
         log = text(caller.span.attributes, genai.AGENT_LOG)
-        log = log or f"run:{self._run.run_id}:{caller.path}"
-        if log not in self._tool_inputs:
+        return caller, log or f"run:{self._run.run_id}:{caller.path}"
+
+    def _from_log(self, tool: Node) -> str | None:
+        """What the model wrote."""
+        if (found := self.log_above(tool)) is None:
+            return None
+        if (log := found[1]) not in self._tool_inputs:
             self._tool_inputs[log] = self._read_tool_inputs(log)
         return self._tool_inputs[log].get(tool.input_digest)
 
@@ -115,8 +120,8 @@ class StoredValues:
         from noetic_otel._steps.signature import arguments_of
 
         assert self._row is not None
-        digest = Digester(self._row.digest_key or self._store.digest_key)
-        events = EventLog.read(self._store, log)
+        digest = Digester(self._row.digest_key or self.store.digest_key)
+        events = EventLog.read(self.store, log)
         inputs = (
             arguments_of(it.input).json
             for it in events
@@ -126,7 +131,7 @@ class StoredValues:
 
     @cached_property
     def _snapshot(self) -> Snapshot:
-        return self._store.snapshot(self._run.run_id)
+        return self.store.snapshot(self._run.run_id)
 
     @cached_property
     def _starts(self) -> dict[str, Start]:

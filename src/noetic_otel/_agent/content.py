@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from noetic_otel._conventions import genai
@@ -38,7 +38,7 @@ def capture_request(
         if seen:
             span.record.attributes[genai.MESSAGES_OMITTED] = seen
         messages = messages[seen:]
-    span.set_content(genai.INPUT_MESSAGES, to_json([_message(each) for each in messages]))
+    span.set_content(genai.INPUT_MESSAGES, as_json(messages))
     if request.system_prompt and (not previous or previous.system_prompt != request.system_prompt):
         span.set_content(genai.INSTRUCTIONS, to_json(list(_blocks(request.system_prompt))))
     if request.tools and (not previous or previous.tools != request.tools):
@@ -58,6 +58,10 @@ def capture_reply(frame: Frame, reply: Message, reason: str | None) -> None:
     if frame.span.content.capture:
         message = {**_message(reply), "finish_reason": _FINISH_REASONS.get(reason or "", "error")}
         frame.span.set_content(genai.OUTPUT_MESSAGES, to_json([message]))
+
+
+def as_json(messages: Iterable[Message]) -> str:
+    return to_json([_message(each) for each in messages])
 
 
 def flat(content: Content) -> str:

@@ -1,7 +1,8 @@
 """A conversation put together from its spans, across attempts and a session's turns.
 
 One producer's model call holds all that was sent, and another's only what was new. Either way each
-message comes once, and a stretch that no span holds is marked as such.
+message comes once, and a stretch that no span holds is marked as such. Where nothing was captured,
+the store may still have an agent's messages.
 """
 
 from __future__ import annotations
@@ -9,11 +10,13 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
 
 from noetic_otel._conventions import genai
+from noetic_otel._conventions.span import Span
 from noetic_otel._rebuild import Node, Run, conversation, tool_call
 from noetic_otel._rebuild.content import Conversation, Message, Part
 from noetic_otel._rebuild.failures import looks_like
@@ -21,7 +24,10 @@ from noetic_otel._rebuild.node import count
 from noetic_otel._rebuild.refs import callers
 from noetic_otel._stored_values import StoredValues
 
-_Place = tuple[int, str, int, float, str, int]
+if TYPE_CHECKING:
+    from noetic_otel._viewer.logged import LoggedCalls
+
+_Place = tuple[int, str, int, float, str, int, str]
 """The fields that every entry has."""
 
 
@@ -36,6 +42,8 @@ class Entry(Struct, omit_defaults=True):
     agent: str
     depth: int
     """How many agents are around its own."""
+    under: str
+    """The path of the outermost agent."""
     role: str = ""
     parts: tuple[Part, ...] = ()
     name: str = ""
@@ -55,11 +63,17 @@ class _Thread:
     seen: Counter[object] = field(default_factory=Counter)
     unanswered: Sequence[Message] = ()
     system: list[Message] = field(default_factory=list)
+    tools: dict[str | None, Entry] = field(default_factory=dict)
+    """Some providers number their calls, so two agents' ids may be equal."""
+    results: dict[str, str] = field(default_factory=dict)
+    """From the store, for the calls in the last reply."""
 
 
 class Exchange:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
+        self.stored = False
+        """Whether any message came from the store."""
         self._turn = -1
         self._threads: defaultdict[str, _Thread] = defaultdict(_Thread)
         self._asked: set[str | None] = set()
@@ -91,28 +105,42 @@ class Exchange:
                 agents.append(node)
             agent = agents[-1] if agents else None
             place = self._turn, keys[node.index], node.attempt, node.span.start_ns / 1e6
-            at = (*place, names[agent.index] if agent else "", max(0, len(agents) - 1))
+            under = agents[0].path if agents and agents[0].kind == genai.INVOKE_AGENT else ""
+            at = (*place, names[agent.index] if agent else "", max(0, len(agents) - 1), under)
             thread = self._threads[(agent.path or names[agent.index]) if agent else ""]
             if role == "tool":
                 if not _repeats_its_parent(run, node):
-                    self._add_tool(node, Entry("tool", *at, error=error_of(node)), values)
+                    self._add_tool(thread, node, Entry("tool", *at, error=error_of(node)), values)
                 continue
             # Another library may report the same call again, and an agent all of its calls.
             holder = next((it for it in range(node.index, node.end) if it in talks), None)
             if role == "agent":
                 below = range(node.index + 1, node.end)
                 if holder == node.index and not any(it in talks for it in below):
-                    self._add_talk(thread, node, talks[holder], at)
+                    self._add_talk(thread, node.span, talks[holder], at)
                 continue
             inside_call = node.end
             talk = None if holder is None else talks[holder]
             if holder is not None:
-                self._add_talk(thread, run.nodes[holder], talks[holder], at)
+                self._add_talk(thread, run.nodes[holder].span, talks[holder], at)
+            elif values and node.kind and (logged := self._logged.of(run, node, values)):
+                span, thread.results = logged
+                if talk := conversation(span):
+                    self.stored = True
+                    self._add_talk(thread, span, talk, at)
             if (state := looks_like(node)) != "completed" or not (talk and talk.output):
                 name, error = node.span.name, error_of(node)
                 self.entries.append(Entry("call", *at, name=name, state=state, error=error))
 
-    def _add_tool(self, node: Node, entry: Entry, values: StoredValues | None) -> None:
+    @cached_property
+    def _logged(self) -> LoggedCalls:
+        from noetic_otel._viewer.logged import LoggedCalls
+
+        return LoggedCalls()
+
+    def _add_tool(
+        self, thread: _Thread, node: Node, entry: Entry, values: StoredValues | None
+    ) -> None:
         call = tool_call(node.span)
         assert call is not None
         entry.name, entry.state, entry.result = call.name, looks_like(node), call.result
@@ -120,19 +148,21 @@ class Exchange:
             entry.arguments = call.arguments
             if values and call.arguments is None:
                 entry.arguments = values.of(node).input
-        self._tools[call.call_id] = entry
+        if call.result is None and call.call_id and node.outcome == "completed":
+            entry.result = thread.results.get(call.call_id)
+        self._tools[call.call_id] = thread.tools[call.call_id] = entry
         self.entries.append(entry)
 
-    def _add_talk(self, thread: _Thread, node: Node, talk: Conversation, at: _Place) -> None:
+    def _add_talk(self, thread: _Thread, span: Span, talk: Conversation, at: _Place) -> None:
         system = [it for it in talk.input if it.role == "system"]
         sent = [it for it in talk.input if it.role != "system"]
-        omitted = count(node.span.attributes, genai.MESSAGES_OMITTED) or 0
+        omitted = count(span.attributes, genai.MESSAGES_OMITTED) or 0
         if system and system != thread.system:
             thread.system = system
             # Instructions that stand apart are none of the messages that a span counts.
-            thread.held += len(system) * (genai.INSTRUCTIONS not in node.span.attributes)
+            thread.held += len(system) * (genai.INSTRUCTIONS not in span.attributes)
             for message in system:
-                self._show(message, at)
+                self._show(thread, message, at)
         if omitted > thread.held:
             self.entries.append(Entry("missing", *at, count=omitted - thread.held))
             thread.held = omitted
@@ -145,16 +175,20 @@ class Exchange:
             thread.held += 1
             thread.replies += message.role == "assistant"
             thread.seen[_gist(message)] += 1
-            self._show(message, at)
+            self._show(thread, message, at)
         thread.unanswered = () if talk.output else fresh
 
-    def _show(self, message: Message, at: _Place) -> None:
+    def _show(self, thread: _Thread, message: Message, at: _Place) -> None:
         parts = []
         for part in message.parts:
             if part.type == "tool_call":
                 self._asked.add(part.call_id)
                 self._tools.pop(part.call_id, None)
-            tool = self._tools.get(part.call_id) if part.call_id else None
+                thread.tools.pop(part.call_id, None)
+            # Another library's tool span may stand outside the agent that asked for it.
+            tool = part.call_id and (
+                thread.tools.get(part.call_id) or self._tools.get(part.call_id)
+            )
             if part.type == "tool_call_response" and tool:
                 # What the model was told counts, should a hook have changed it.
                 tool.result = part.text

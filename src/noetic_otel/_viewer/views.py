@@ -106,6 +106,7 @@ class RunView:
         return {
             "turns": [{"run": view.run.run_id, "key": key} for key, view in turns],
             "entries": exchange.entries,
+            "stored": exchange.stored,
         }
 
     def compare(self, other: RunView, attempt_a: int | None, attempt_b: int | None) -> Any:

@@ -26,6 +26,7 @@ export const conversation = component(["run"], (props) => {
     const first = Math.max(0, entries.length - limit.value);
     const shown = entries.slice(first);
     const several = new Set(all.map((it) => it.agent)).size > 1;
+    const calls = new Set(all.map((it) => it.turn === turns.length - 1 && it.under).filter(Boolean));
     return el(
       "div.scroller",
       { key: route.value.span, onVnodeMounted: toEnd },
@@ -38,6 +39,8 @@ export const conversation = component(["run"], (props) => {
             el("code", "capture_content"),
             ", or the like in the library that made them, to see what was said.",
           ),
+        value.stored &&
+          el("p.quiet", "From the agent's log in the store, without its instructions and context layers."),
         value.unfinished && el("p.quiet", "Reading the session's earlier turns…"),
         first > 0 &&
           el(
@@ -46,7 +49,7 @@ export const conversation = component(["run"], (props) => {
             `Show earlier (${figure(first)} left)`,
           ),
         shown.map((it, at) => [
-          divider(it, shown[at - 1], turns),
+          divider(it, shown[at - 1], turns, calls.size > 1),
           entry(it, first + at, turns, several),
         ]),
         cut() &&
@@ -59,9 +62,15 @@ export const conversation = component(["run"], (props) => {
   };
 });
 
-function divider({ turn, attempt }, previous, turns) {
-  if (previous?.turn === turn && previous.attempt === attempt) return null;
-  const words = joined(turns.length > 1 && `Run ${turns[turn].run}`, attempt > 1 && `Attempt ${attempt}`);
+/** Each call of an agent is a conversation of its own, which is named if the run has several. */
+function divider({ turn, attempt, under }, previous, turns, named) {
+  const goesOn = previous?.turn === turn && previous.attempt === attempt;
+  if (goesOn && previous.under === under) return null;
+  const words = joined(
+    !goesOn && turns.length > 1 && `Run ${turns[turn].run}`,
+    !goesOn && attempt > 1 && `Attempt ${attempt}`,
+    named && under,
+  );
   return words && el("p.divider", el("span", words));
 }
 
