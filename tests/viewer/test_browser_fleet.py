@@ -53,6 +53,19 @@ def test_filters_and_order_are_in_the_address(page, fleet_served):
     expect(ids(page)).to_have_text([re.compile("ticket-42-2"), re.compile("ticket-42-1")])
 
 
+def test_the_list_shows_and_searches_labels_and_takes_a_typed_address(page, fleet_served):
+    page.goto(fleet_served.address("runs", q="ACME valueerror"))
+    expect(page.locator("a.run .name")).to_have_text(["nightly-1 · customer=acme"])
+    expect(page.locator(".title")).to_contain_text("1 matching")
+    page.goto(fleet_served.address("runs", range="3h"))
+    expect(page.get_by_role("link", name="All runs")).to_be_visible()
+    expect(ids(page)).to_have_count(0)
+    page.goto(fleet_served.address("runs", until="1969-01-01"))
+    expect(page.get_by_text("No run matches")).to_be_visible()
+    page.goto(fleet_served.address("runs", page=9))
+    expect(page.get_by_text("There is no page 9")).to_be_visible()
+
+
 def test_back_and_the_breadcrumb_keep_the_filters_and_the_place(page, fleet_served):
     page.goto(fleet_served.address("runs", workflow="add_one"))
     page.get_by_role("button", name="Next").click()
@@ -74,6 +87,10 @@ def test_nothing_is_cut_off_at_900_pixels(page, fleet_served):
         page.goto(fleet_served.address(view, run="payout-1"))
         expect(page.locator(".badge, .chip").filter(has_text=shown).first).to_be_visible()
         assert page.locator(".badge, .chip").evaluate_all(CLIPPED) == []
+
+    page.goto(fleet_served.address("diff", run="clerk-1"))
+    expect(page.locator(".half .of-span").first).to_be_visible()
+    assert page.locator(".sides .name, .of-span > span").evaluate_all(CLIPPED) == []
 
     page.goto(fleet_served.address("ledger", run="deep-1"))
     entry = page.locator(".entry", has_text="add_one")

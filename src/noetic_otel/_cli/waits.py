@@ -19,7 +19,7 @@ def deadline(until: float | None, *, relative: bool = True) -> str:
     if until is None:
         return "with no deadline"
     try:
-        words = f"until {datetime.fromtimestamp(until).astimezone():%Y-%m-%d %H:%M:%S}"
+        words = f"until {datetime.fromtimestamp(until).astimezone():%Y-%m-%d %H:%M:%S %Z}"
     except (ValueError, OverflowError, OSError):
         # A trace may come from anywhere.
         return "until a time out of range"

@@ -45,7 +45,12 @@ _RUNS = (
     "runs LEFT JOIN (SELECT run_key, COUNT(*) AS rows_of_trouble FROM troubles GROUP BY run_key)"
     " USING (run_key)"
 )
-_SEARCHED = "lower(concat_ws(chr(10), run_id, workflow, session_id, agents, trace_id))"
+_LABEL = "name || '=' || value"
+_SEARCHED = "lower(concat_ws(chr(10), run_id, workflow, session_id, agents, trace_id, error_type))"
+_HOLDS_WORD = (
+    f"(contains({_SEARCHED}, lower(?)) OR run_key IN"
+    f" (SELECT run_key FROM labels WHERE contains(lower({_LABEL}), lower(?))))"
+)
 _FLAGS = {
     "drops": "drops > 0",
     "findings": "findings > 0",
@@ -55,7 +60,7 @@ _FLAGS = {
 _CHOICES = {
     "workflow": ("workflow", "runs"),
     "release": ("version", "runs"),
-    "label": ("name || '=' || value", "labels"),
+    "label": (_LABEL, "labels"),
     "trouble": ("kind", "troubles"),
 }
 
@@ -124,8 +129,10 @@ class Listing:
                 where += f" AND run_key NOT IN (SELECT unnest(CAST(${len(values) + 1} AS TEXT[])))"
                 given = [*values, twins]
             found = index.query(
-                f"SELECT {_SELECTED} FROM {_RUNS} WHERE {where} ORDER BY {order}"
-                f" LIMIT {end - skipped} OFFSET {skipped}",
+                f"WITH page AS MATERIALIZED (SELECT {_SELECTED} FROM {_RUNS} WHERE {where}"
+                f" ORDER BY {order} LIMIT {end - skipped} OFFSET {skipped})"
+                f" SELECT *, (SELECT list({_LABEL} ORDER BY name) FROM labels"
+                " WHERE labels.run_key = page.key) AS labels FROM page",
                 given,
             ).dicts()
             rows, total = rows + found, total + (found[0]["total"] if found else 0)
@@ -171,12 +178,12 @@ def _condition(search: Search, since: float | None) -> tuple[str, list[Any]]:
             clauses.append(clause.replace("?", f"${len(values)}"))
 
     for word in search.q.split()[:_MOST_WORDS]:
-        add(f"contains({_SEARCHED}, lower(?))", word)
+        add(_HOLDS_WORD, word)
     add("workflow = ?", search.workflow)
     add("status = ?", search.status)
     add("runs.version = ?", search.release)
     add("session_id = ?", search.session)
-    labelled = "name || '=' || value" if "=" in search.label else "name"
+    labelled = _LABEL if "=" in search.label else "name"
     add(f"run_key IN (SELECT run_key FROM labels WHERE {labelled} = ?)", search.label)
     add("run_key IN (SELECT run_key FROM troubles WHERE ? IN (kind, 'any'))", search.trouble)
     recent = time.time() - HOURS[search.range] * 3600 if search.range else None

@@ -128,7 +128,8 @@ export function useAnswer(name, query, { live = false, delay = 0, latest = () =>
       if (controller.signal.aborted) return;
       const last = state.value;
       if (error) {
-        state.value = { ...last, error };
+        // What another query gave would pass for the answer to one that was refused.
+        state.value = error.code === "BAD_QUERY" ? { error } : { ...last, error };
       } else if (value?.progress && last.value && !last.value.progress) {
         // While an index is being written, what it last gave is better than a progress bar.
         [lagging, version] = [true, undefined];

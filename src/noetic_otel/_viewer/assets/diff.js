@@ -19,7 +19,7 @@ import {
   toggle,
 } from "./parts.js";
 import { amend, go, href, route, within } from "./route.js";
-import { cost, joined, many, moment } from "./words.js";
+import { cost, costParts, joined, many, moment } from "./words.js";
 
 const CHANGES = {
   only_a: "only on the left",
@@ -155,6 +155,13 @@ function changeChip(changes, tone) {
   return first && el(`span.chip.${tone}`, { title: all }, words);
 }
 
+const figures = (spent) =>
+  el(
+    "span.figure",
+    { title: cost(spent) },
+    costParts(spent).map((it, at) => el("span", at ? ` · ${it}` : it)),
+  );
+
 /** Each changed step, a little around it and its ancestors; the rest are counted. */
 function condense(steps) {
   const kept = new Set();
@@ -214,7 +221,7 @@ const comparison = component(["diff", "keys"], (props) => {
       scope && el("span.quiet", scope),
       outcome !== "completed" && el(`span.outcome.${look}`, outcome),
       own.verdict && chip(own.verdict),
-      el("span.figure", cost(own.cost)),
+      figures(own.cost),
     );
   }
 
@@ -249,7 +256,7 @@ const comparison = component(["diff", "keys"], (props) => {
       "div.half",
       el("b.name", joined(run_id, attempt && `attempt ${attempt}`)),
       badge(status),
-      el("span.figure", cost(spent)),
+      figures(spent),
     );
 
   return () => {

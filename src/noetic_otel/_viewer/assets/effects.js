@@ -37,7 +37,7 @@ function card(it) {
     ["Called", moment(it.asked_at)],
     ["Arguments", it.arguments, true],
     ...it.answers.map((answer) => [answer.kind === "approval" ? "Approval" : "In doubt", said(answer)]),
-    ["Ended", it.ended_at && joined(moment(it.ended_at), it.error_type)],
+    [it.ended === "in_doubt" ? "Last seen" : "Ended", it.ended_at && joined(moment(it.ended_at), it.error_type)],
     ["Result", it.result, true],
     ["Key", it.idempotency_key, true],
   ].filter(([, text]) => text != null);

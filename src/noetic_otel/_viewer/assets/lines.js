@@ -28,7 +28,8 @@ export function spanName(row, whole = false) {
   if (!whole && /^[\w.]{40,}$/.test(subject) && subject.split(".").length > 3) {
     subject = `…${subject.split(".").slice(-2).join(".")}`;
   }
-  return el("span.name", { title: row.name }, prefix && el("i", `${prefix} `), subject);
+  const parts = [prefix && el("i", `${prefix} `), el("span", subject)];
+  return el("span.name.of-span", { title: row.name }, parts);
 }
 
 const indent = (depth) => ({ paddingLeft: `${8 + Math.min(depth, DEEPEST_INDENT) * 14}px` });

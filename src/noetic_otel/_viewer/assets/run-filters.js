@@ -40,6 +40,8 @@ export const isFiltered = () => FILTERS.some((name) => route.value[name]);
 /** As the server takes them. To it, `version` is that of its last answer. */
 export function filters() {
   const { version, range, ...rest } = Object.fromEntries(FILTERS.map((it) => [it, route.value[it]]));
+  // A time that was typed into the address may lack a zone, or be a day alone.
+  for (const name of ["since", "until"]) rest[name] &&= new Date(rest[name]).toJSON() ?? rest[name];
   return { ...rest, release: version, range: range === "between" ? null : range };
 }
 
@@ -83,7 +85,7 @@ export function filterBar(choices, onEnter) {
     el(
       "div.toolbar.filters",
       searchBox({
-        placeholder: "Search by id, name, agent or session",
+        placeholder: "Search by id, name, label or error",
         "aria-label": "Search runs",
         value: q,
         onInput: (event) => set({ q: event.target.value }),

@@ -46,7 +46,7 @@ export const runPage = component(["id", "runKey"], (props) => {
       el("a", { href: within("audit") }, ` See all ${figure(gaps.length)} gaps.`);
     return el(
       "div.run-page",
-      el("div.summary", title(run), totals(run)),
+      el("div.summary", title(run), run.rows.length > 0 && totals(run)),
       tabs(run),
       error && notice("warn", `${error.message} This is the run as it last was.`),
       gaps.length > 0 &&

@@ -102,6 +102,8 @@ export const runs = component([], () => {
       return el("div.scroller", el("div.column", notices, welcome(value)));
     }
     const sources = value.sources.length > 0 && `in ${value.sources.join(" and ")}`;
+    const pastTheEnd = page > 1 && !value.runs.length;
+    const total = `${figure(value.total)}${isFiltered() ? " matching" : ""}`;
     return el(
       "div.scroller",
       { key: "list", onVnodeMounted: arrive, onScrollPassive: remember },
@@ -110,11 +112,13 @@ export const runs = component([], () => {
         el(
           "div.title",
           el("h1", "Runs"),
-          el("span.quiet", [figure(value.total), sources].filter(Boolean).join(" ")),
+          el("span.quiet", [!pastTheEnd && total, sources].filter(Boolean).join(" ")),
         ),
         notices,
         filterBar(value.choices, () => moveFocus(1)),
-        value.runs.length ? table(value.runs, sort) : empty("No run matches"),
+        value.runs.length
+          ? table(value.runs, sort)
+          : empty(pastTheEnd ? `There is no page ${figure(page)}` : "No run matches"),
         (value.total > PAGE || page > 1) && pager(value, asked),
       ),
     );
@@ -167,15 +171,21 @@ function identity(run) {
   const agents = (run.agents?.split("\n") ?? []).filter((it) => !run.name?.includes(it)).join(", ");
   return el(
     "a.run",
-    { href: addressOf(run), title: joined(run.name, agents, run.run_id) },
+    { href: addressOf(run), title: joined(run.name, agents, run.run_id, ...(run.labels ?? [])) },
     el("b", run.name || "(no name)", agents && el("span.quiet", ` · ${agents}`)),
-    el("span.id", run.run_id),
+    el("span.name.quiet", el("span.id", run.run_id), run.labels?.map((it) => ` · ${it}`)),
   );
 }
 
+const AWAITED = new Map(
+  Object.entries({ uncertain: "effect in doubt", approval: "for approval", start: "for its start" }),
+);
+
+const awaited = (kind) => kind && (AWAITED.get(kind) ?? `for a ${kind}`);
+
 function standing(run) {
   const incomplete = run.complete === false && run.status !== "running";
-  const cause = run.status === "failed" ? run.error_type : run.waiting_for && `for ${run.waiting_for}`;
+  const cause = run.status === "failed" ? run.error_type : awaited(run.waiting_for);
   return [
     badge(run.status),
     incomplete ? el("div", chip("incomplete", "warn")) : cause && el("div.name.cause", cause),

@@ -4,7 +4,7 @@ import { usePart } from "./data.js";
 import { component, el } from "./dom.js";
 import { badge, chip, failure, icon, loading, prose, shortList, stepPath } from "./parts.js";
 import { within } from "./route.js";
-import { cost, spaced } from "./words.js";
+import { cost, joined, spaced } from "./words.js";
 
 const TONES = new Map(
   Object.entries({
@@ -29,7 +29,9 @@ export const whyLine = component(["run"], (props) => {
   return () => {
     const { lines, stops } = (stopped() && answer.value.value) || {};
     if (!lines?.length) return null;
-    const [{ topic, text }] = lines;
+    // A second line with no topic of its own has the error, or the deadline.
+    const [{ topic, text: first }, next] = lines;
+    const text = joined(first, next && !next.topic && next.text);
     return el(
       `p.why-line.${TONES.get(topic) ?? "plain"}`,
       el("b", topic),
