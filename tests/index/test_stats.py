@@ -295,3 +295,23 @@ def test_the_page_shows_what_the_commands_print(tmp_path):
     assert len(examples) == 3
     for typed, shown in examples:
         assert command(*typed.split(), "--from", trace).out == shown
+
+
+def test_a_deploys_shutdowns_are_no_regression_and_kills_are(new_engine):
+    def cut_short(version, name, facts, rng):
+        facts["fails"] = version != "old" and name == "step_1"
+
+    versions = "old", "shutdown", "kill"
+    spans = list(fleet(90, 2, 1, lambda number: versions[number // 30], cut_short))
+    for span in spans:
+        if span.attributes["noetic.outcome"] == "failed":
+            span.attributes["noetic.outcome"] = "interrupted"
+            del span.attributes["error.type"]
+            if span.parent_id is None and span.resource["service.version"] == "shutdown":
+                span.attributes["noetic.interrupted.by"] = "shutdown"
+    engine = new_engine().deliver(spans)
+    assert changes(engine, "r.version = 'old'", "r.version = 'shutdown'") == []
+    assert set(changes(engine, "r.version = 'old'", "r.version = 'kill'")) == {
+        ("worse", "main", "killed"),
+        ("worse", "step_1", "killed"),
+    }

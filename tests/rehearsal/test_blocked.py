@@ -10,7 +10,7 @@ from tests.rehearsal.deploys import Deploy
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="seccomp")]
 
 PROGRAM = """
-import _thread, contextlib, ctypes, functools, pwd, socket, threading, time
+import _thread, contextlib, ctypes, functools, pwd, socket, threading, time, uuid
 
 def connect(port, library=ctypes.CDLL):
     address = b"\\2\\0" + port.to_bytes(2) + bytes([127, 0, 0, 1, *[0] * 8])
@@ -39,7 +39,7 @@ WAYS = {
     "remembered_c": functools.cache(connect),
     "remembered_python": functools.cache(by_python),
     "innocent": lambda port: time.sleep(0.05),
-    "looks_up_a_user": lambda port: pwd.getpwuid(os.getuid()),
+    "asks_the_system": lambda port: (pwd.getpwuid(os.getuid()), uuid.uuid1()),
 }
 
 @step
@@ -68,7 +68,7 @@ def deploy(tmp_path_factory):
     with socket.create_server(("127.0.0.1", 0)) as server:
         program = f"PORT = {server.getsockname()[1]}\n{PROGRAM}"
         deploy = Deploy(tmp_path_factory.mktemp("blocked"), program)
-        names = [*BLOCKED, "innocent", "looks_up_a_user"]
+        names = [*BLOCKED, "innocent", "asks_the_system"]
         deploy.run({name: ("main", name.split()[:1], {}) for name in names}, doomed=True)
         deploy.check_out(2)
         yield deploy

@@ -12,6 +12,7 @@ import ctypes
 import errno
 import os
 import platform
+import re
 import select
 import socket
 import struct
@@ -34,8 +35,8 @@ _ALLOW, _ASK, _FAIL, _KILL = 0x7FFF0000, 0x7FC00000, 0x00050000 | errno.ENETUNRE
 _NEW_LISTENER = 8
 _RECEIVE, _ANSWER = 0xC0502100, 0xC0182101
 _NOTICE = struct.Struct("QIIiIQ6Q")
-_LOCAL_SERVICES = (b"/var/run/nscd/", b"/run/nscd/", b"/run/systemd/", b"/dev/log")
-"""The C library tries these when it looks up a user or writes a log, and does as well without."""
+_LOCAL_SERVICES = re.compile(rb"(/var)?/run/(nscd|systemd|uuidd)/|/var/lib/(sss|libuuid)/|/dev/log")
+"""System libraries try these to look up a user, make a UUID or log, and do as well without."""
 
 
 def hold_connections() -> int | None:
@@ -120,7 +121,7 @@ class Refuser:
         assert _NUMBERS is not None
         if self.first is None and thread not in self._background:
             address = _read(thread, arguments[1 if number == _NUMBERS.connect else 4])
-            if not address[2:].startswith(_LOCAL_SERVICES):
+            if not _LOCAL_SERVICES.match(address, 2):
                 self.first = Refusal(time.monotonic(), _in_words(address))
         fcntl.ioctl(self._listener, _ANSWER, struct.pack("QqiI", call, 0, -errno.ENETUNREACH, 0))
 

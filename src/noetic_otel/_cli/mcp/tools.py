@@ -59,7 +59,7 @@ class _Filtered(Tool, kw_only=True):
         str | None,
         _says(
             f"One or more, joined by commas: {', '.join(get_args(RunStatus))}. An interrupted run's"
-            " process was killed, and a parked run's was again and again."
+            " process was killed or shut down, and a parked run's died again and again."
         ),
     ] = None
     name: Annotated[str | None, _says("The workflow's name; * and ? are wildcards.")] = None
