@@ -22,10 +22,11 @@ from noetic_otel._conventions import names
 from noetic_otel._core import cuts
 from noetic_otel._core.attempt import Attempt, OpenFrame
 from noetic_otel._core.interface import Call, Frame, Hooks
+from noetic_otel._core.turns import Moment
 from noetic_otel._core.wait_book import Timeout
 from noetic_otel._core.waits import OpenWait, prepare_for_wait, take_turn, wait_attributes
 from noetic_otel._ledger.node import Node
-from noetic_otel._steps.concurrency import current_task, is_cancellation
+from noetic_otel._steps.concurrency import current_task, is_cancellation, on_event_loop
 from noetic_otel._steps.definition import Definition
 from noetic_otel._steps.signature import arguments_of
 from noetic_otel._store.records import Wait, WaitKind
@@ -189,6 +190,8 @@ def block_until(parent: Frame, limit: Limit) -> None:
         with calling.recording(cast(OpenFrame, frame)) as waiting:
             if calling.visit.ended_by != "deadline":
                 waiting.block()
+            elif (turns := calling.parent.attempt.waits.turns) and not on_event_loop():
+                turns.take_in_thread(Moment(calling.visit.ended_at))
         return False
 
     parent.dispatch_sync(calling.call(), body)

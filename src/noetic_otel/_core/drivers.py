@@ -7,6 +7,7 @@ import functools
 import operator
 import threading
 import time
+from collections.abc import Callable
 from types import CoroutineType
 from typing import Any
 
@@ -19,7 +20,7 @@ from noetic_otel._core.cancellation import CutOff, StepShield
 from noetic_otel._core.gate import POLL_SECONDS
 from noetic_otel._core.interface import CURRENT, Call, Frame
 from noetic_otel._core.lifecycle import Body, Driver, Steps, run_step
-from noetic_otel._core.turns import Turns
+from noetic_otel._core.turns import Moment, Turns
 from noetic_otel._steps.concurrency import (
     Signal,
     being_cancelled,
@@ -77,10 +78,15 @@ def dispatch_sync(parent: OpenFrame, call: Call, body: Body) -> Any:
 
 
 class SyncDriver(Driver):
-    commit = operator.call
+    commit: Callable[..., Any] = operator.call
 
     def __init__(self, parent: OpenFrame) -> None:
         self.task = task = current_task()
+        if turns := parent.attempt.waits.turns:
+            self.commit = turns.use_store
+            # Threads have an order even if their steps are too quick to overlap.
+            in_thread = isinstance(task, threading.Thread)
+            turns.is_needed |= in_thread and (parent.branched or task is not parent.task)
         if not isinstance(task, threading.Thread):
             # To wait on an event loop's thread would stop the very steps that are waited for.
             self.can_wait = False
@@ -128,6 +134,9 @@ class SyncDriver(Driver):
 
     wait_for_turn = wait
 
+    def take_turn(self, turns: Turns, moment: Moment, branched: bool) -> None:
+        turns.take_in_thread(moment)
+
 
 async def dispatch(parent: OpenFrame, call: Call, body: Body) -> Any:
     attempt, driver = parent.attempt, AsyncDriver(parent)
@@ -151,9 +160,9 @@ class AsyncDriver(Driver):
         self.task = current_task()
         self.shield = StepShield(self.task, parent.attempt.store.remote)
         # A local store's commits are made on the spot, and so need no coroutine.
-        self.commit = self.shield.call if self.shield.offloads else operator.call
-        if self.shield.offloads and (turns := parent.attempt.waits.turns):
-            self.commit = functools.partial(_on_the_way, turns, self.shield)
+        self.commit = operator.call
+        if self.shield.offloads:
+            self.commit = functools.partial(parent.attempt.waits.use_store, self.shield.call)
         if threads.running:
             self.job = threads.current_job()
 
@@ -222,8 +231,8 @@ class AsyncDriver(Driver):
     async def linger(self, frame: OpenFrame, began: float, seconds: float) -> None:
         await cuts.linger(frame, began, seconds)
 
-    async def take_turn(self, turns: Turns, ended_at: float, branched: bool) -> None:
-        await self.shield.run(lambda: turns.take(ended_at, branched))
+    async def take_turn(self, turns: Turns, moment: Moment, branched: bool) -> None:
+        await self.shield.run(lambda: turns.take(moment, branched, self.task))
 
     async def _at_gate(self, frame: OpenFrame) -> None:
         signal = Signal()
@@ -236,11 +245,6 @@ class AsyncDriver(Driver):
                     await signal.wait()
         finally:
             frame.attempt.gate.leave(self)
-
-
-async def _on_the_way(turns: Turns, shield: StepShield, *work: Any) -> Any:
-    with turns.on_the_way():
-        return await shield.call(*work)
 
 
 async def _limited(frame: OpenFrame, body: Body, timeout: float) -> Any:

@@ -22,9 +22,10 @@ from noetic_otel._core.gate import POLL_SECONDS
 from noetic_otel._core.interface import AdjustTry, Call, NextTry
 from noetic_otel._core.rehearsing import Rehearsing
 from noetic_otel._core.starting import Served, admit, admit_completion
-from noetic_otel._core.turns import Turns
+from noetic_otel._core.turns import Moment, Turns
 from noetic_otel._ledger.node import Node
 from noetic_otel._steps.policy import Retry
+from noetic_otel._store.states import CUT_SHORT, StepState
 from noetic_otel._telemetry.failures import answer_facts, chain_of
 
 Steps = Generator[tuple[Any, ...], Any, Any]
@@ -45,8 +46,8 @@ class Driver(Caller):
     """At the gate, or for a moment if the gate does not hold it."""
     wait_for_turn: Callable[[OpenFrame], Any]
     """The same for a call that has its value, which a cancellation must not take from it."""
-    take_turn: Callable[[Turns, float, bool], Any] | None = None
-    """Among a wake-up's replays. Only a task can tell when the others have gone on."""
+    take_turn: Callable[[Turns, Moment, bool], Any]
+    """Among a resume's replays."""
     linger: Callable[[OpenFrame, float, float], Any] | None = None
     """For a cancellation that came at this call before. Only a task can be cancelled."""
     thrown: tuple[BaseException, TracebackType | None] | None = None
@@ -66,10 +67,17 @@ class Driver(Caller):
 
 
 def run_step(parent: OpenFrame, call: Call, body: Body, driver: Driver) -> Steps:
-    while (frame := (yield driver.commit, admit, parent, call, driver)) is None:
-        yield driver.wait, parent
-    driver.node, step, attempt = frame.node, call.step, parent.attempt
+    step, attempt = call.step, parent.attempt
     branched = parent.branched or driver.task is not parent.task
+    turns = attempt.waits.turns if driver.can_wait else None
+    try:
+        while (frame := (yield driver.commit, admit, parent, call, driver)) is None:
+            yield driver.wait, parent
+    except Exception:
+        if turns and turns.is_needed and driver.failed_at:
+            yield driver.take_turn, turns, Moment(driver.failed_at), branched
+        raise
+    driver.node = frame.node
     in_turn = branched and attempt.gate.keeps_order
     rehearsal = Rehearsing.current
     if type(frame) is Served:
@@ -77,8 +85,8 @@ def run_step(parent: OpenFrame, call: Call, body: Body, driver: Driver) -> Steps
             rehearsal.served(parent, call, frame.node)
         if in_turn and _holds_for_older(parent, driver, frame.finished_at):
             yield driver.wait_for_turn, parent
-        if attempt.waits.turns and driver.take_turn:
-            yield driver.take_turn, attempt.waits.turns, frame.finished_at, branched
+        if turns and turns.is_needed:
+            yield driver.take_turn, turns, Moment(frame.finished_at or math.inf), branched
         return frame.value
     began, cut_after = time.monotonic(), None
     # A wait counts its own visits, and lingers before it takes a message.
@@ -113,6 +121,8 @@ def run_step(parent: OpenFrame, call: Call, body: Body, driver: Driver) -> Steps
     yield driver.commit, complete, frame, value
     if rehearsal is not None:
         rehearsal.completed_with(frame, value)
+    if turns and turns.is_needed and (turns.has_line or frame.rerun_cause) and _ends_anew(frame):
+        yield driver.take_turn, turns, Moment(), branched
     return value
 
 
@@ -175,6 +185,14 @@ def _holds_for_older(parent: OpenFrame, driver: Driver, moment: float = math.inf
     """Keep to the order of the earlier attempt. The next call may be one that cannot wait."""
     with parent.attempt.transaction:
         return driver.can_wait and parent.attempt.gate.hold_for_older(driver, moment)
+
+
+def _ends_anew(frame: OpenFrame) -> bool:
+    """Whether no earlier attempt had its value, so that it must come after all that had theirs."""
+    assert frame.call is not None
+    if frame.node.repeat or frame.call.step.kind == names.WAIT or frame.attempt.stopped:
+        return False
+    return frame.rerun_cause is None or frame.rerun_cause in (*CUT_SHORT, StepState.FAILED)
 
 
 def _is_ahead(frame: OpenFrame) -> bool:

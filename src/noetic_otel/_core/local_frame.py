@@ -94,7 +94,8 @@ class LocalFrame(OpenFrame):
     @contextlib.asynccontextmanager
     async def scope(self, scope: Scope) -> AsyncIterator[Frame]:
         shield = Shield(self.attempt.store.remote)
-        frame = await shield.call(open_scope, self, scope, current_task())
+        use_store = self.attempt.waits.use_store
+        frame = await use_store(shield.call, open_scope, self, scope, current_task())
         error: BaseException | None = None
         try:
             shield.release()
@@ -105,7 +106,7 @@ class LocalFrame(OpenFrame):
             shield.offloads &= not isinstance(error, GeneratorExit)
             raise
         finally:
-            await shield.call(leave_scope, frame, scope, error)
+            await use_store(shield.call, leave_scope, frame, scope, error)
             shield.release()
 
     @contextlib.contextmanager
@@ -168,9 +169,7 @@ class LocalFrame(OpenFrame):
 
     async def offload(self, work: Callable[..., T], *args: Any) -> T:
         shield = Shield(self.attempt.store.remote)
-        turns = self.attempt.waits.turns
-        with turns.on_the_way() if turns else contextlib.nullcontext():
-            result = await shield.call(work, *args)
+        result = await self.attempt.waits.use_store(shield.call, work, *args)
         shield.release()
         return result
 

@@ -10,13 +10,15 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import functools
+import itertools
+import math
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import anyio.to_thread
 from opentelemetry import context
@@ -49,6 +51,9 @@ class Job:
         self.abandoned: float | None = None
         """When its waiter gave up on it, unless somebody has had its result since."""
         self.collected = False
+        self.ended = math.inf
+        self.is_spreading: Callable[[int], bool] = lambda threads: False
+        """If many threads share it: whether more than so many are about to take it up."""
 
     def abandon(self) -> None:
         if self.abandoned is None and not self.collected:
@@ -62,13 +67,13 @@ class Job:
             _crew_of(self.frame).abandoned.pop(self, None)
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        _crew_of(self.frame).queued.discard(self)
         frame, tried = CURRENT.set(self.frame), TRY.set(self.tried)
         span = context.attach(self.tracing)
         try:
             with _working(self):
                 return function(*args, **kwargs)
         finally:
+            self.ended = time.perf_counter()
             context.detach(span)
             TRY.reset(tried)
             CURRENT.reset(frame)
@@ -138,8 +143,12 @@ class _Crew:
 
     def __init__(self) -> None:
         self.queued: set[Job] = set()
+        self.starting: set[Job | Loan] = set()
+        """What has been handed to a thread other than a pool's, and has not begun."""
         self.abandoned: dict[Job, None] = {}
         self.loans: WeakSet[Loan] = WeakSet()
+        self.numbers: WeakKeyDictionary[Frame, Iterator[int]] = WeakKeyDictionary()
+        """For the futures that each step submits."""
 
 
 _crews: dict[Attempt, _Crew] = {}
@@ -172,6 +181,8 @@ def _disband(attempt: Attempt) -> None:
 def _working(work: Job | Loan) -> Iterator[None]:
     thread = threading.get_ident()
     outer, running[thread] = running.get(thread), work
+    # Only now, so that it is always to be found in one place or the other.
+    _note_begun(work)
     try:
         yield
     finally:
@@ -179,6 +190,13 @@ def _working(work: Job | Loan) -> Iterator[None]:
             running.pop(thread, None)
         else:
             running[thread] = outer
+
+
+def _note_begun(work: Job | Loan) -> None:
+    if (job := work.job if isinstance(work, Loan) else work) is not None:
+        crew = _crew_of(job.frame)
+        crew.queued.discard(job)
+        crew.starting.discard(work)
 
 
 def current_job() -> Job | None:
@@ -198,6 +216,11 @@ def abandoned(attempt: Attempt) -> Collection[Job]:
 def queued(attempt: Attempt) -> Collection[Job]:
     crew = _crews.get(attempt)
     return list(crew.queued) if crew else ()
+
+
+def starting(attempt: Attempt) -> Collection[Job | Loan]:
+    crew = _crews.get(attempt)
+    return list(crew.starting) if crew else ()
 
 
 def orphans() -> set[int]:
@@ -226,6 +249,11 @@ class Future(concurrent.futures.Future[Any]):
     """Tells its job whether anybody still waits for it."""
 
     _noetic_work: Job
+    _noetic_number: int
+
+    def __hash__(self) -> int:
+        """``wait`` gives sets of futures, whose order a resume must repeat."""
+        return self._noetic_number
 
     def cancel(self) -> bool:
         job = self._noetic_work
@@ -263,7 +291,7 @@ class Future(concurrent.futures.Future[Any]):
         return super().add_done_callback(call)
 
 
-def wrap(owner: type, *names: str) -> Callable[[Callable[..., Any]], None]:
+def wrap(owner: object, *names: str) -> Callable[[Callable[..., Any]], None]:
     """Put a function in place of each of these methods. It is given the original first."""
 
     def replace(name: str, wrapper: Callable[..., Any]) -> None:
@@ -293,8 +321,18 @@ def _submit(submit: Any, pool: Any, function: Any, /, *args: Any, **kwargs: Any)
     except BaseException:
         waiting.discard(job)
         raise
+    numbers = _crew_of(frame).numbers.setdefault(frame, itertools.count())
+    vars(future).update(_noetic_number=next(numbers))
     vars(future)[_WORK], future.__class__ = job, Future
     return future
+
+
+@wrap(sys.modules["concurrent.futures._base"], "_yield_finished_futures")
+def _in_order(yield_from_last: Any, finished: list[Any], *args: Any, **kwargs: Any) -> Any:
+    """``as_completed`` ignores the order of those that ended before it was called."""
+    if all(type(future) is Future for future in finished):
+        finished.sort(key=lambda future: -getattr(future, _WORK).ended)
+    return yield_from_last(finished, *args, **kwargs)
 
 
 @wrap(threading.Thread, "start")
@@ -302,6 +340,7 @@ def _start(start: Any, thread: Any) -> None:
     frame = CURRENT.peek()
     if frame is not None and thread.ident is None and not _is_shared(thread):
         loan = vars(thread)[_WORK] = Loan(Job(frame))
+        _crew_of(frame).starting.add(loan)
         run = thread.run
 
         def run_lent() -> None:
@@ -356,12 +395,15 @@ def _track(to_thread: Any) -> None:
             with _working(job):
                 return args[0](*args[1:])
 
+        (waiting := _crew_of(frame).starting).add(job)
         try:
             return await run_sync(work, **options)
         except BaseException as error:
             if is_cancellation(error) and (job.effects or job in running.copy().values()):
                 job.abandon()
             raise
+        finally:
+            waiting.discard(job)
 
     to_thread.run_sync = tracked
 

@@ -1,74 +1,235 @@
-"""Has concurrent calls end on a wake-up in the order in which they ended before.
+"""Has concurrent calls end on a resume in the order in which they ended before.
 
 Replays take no time, so they would otherwise end in the order of their calls. Code that asks which
-came first, as ``asyncio.wait`` and ``as_completed`` do, would then take another branch each time
-that its run was woken.
+came first, as ``wait`` and ``as_completed`` do, would then take another branch in each attempt.
+
+A call that has its value joins a line. It goes on once it is the earliest, and the run's other
+tasks and threads have come to rest, so that none is about to bring an earlier one.
 """
 
 from __future__ import annotations
 
-import contextlib
 import heapq
 import itertools
+import math
 import threading
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Awaitable, Callable, Collection, Hashable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import anyio
 
-from noetic_otel._steps.concurrency import Signal
+from noetic_otel._core.gate import LONGEST_SECONDS
+from noetic_otel._steps.concurrency import Signal, current_task
+
+T = TypeVar("T")
+
+Moving = Callable[[Collection[int], int | None], Mapping[Hashable, bool]]
+"""What the run has at work in threads, not counting those first given, but counting the last.
+With each, whether it is only on its way to or from a call, rather than in the program's code."""
 
 _ROUNDS = 12
 """Of the event loop, for what the last turn set going to reach its next call."""
 _LONE_ROUNDS = 2
 """While no other task has been seen: for one that has just been made to show itself."""
-_PATIENCE_SECONDS = 0.5
-"""For calls that are at the store. New work may keep some there for good."""
+_PATIENCE_SECONDS = 1.0
+"""A thread that works for this long without a call, or holds its event loop, is passed over."""
+_SLACK_SECONDS = 0.5
+"""How far the turns may fall behind their earlier pace for the sake of the program's own code."""
+_MOST_ERRANDS = 50
+"""Of one caller between its turns. One that polls a slow store may be there for good."""
 _POLL_SECONDS = 0.001
+_LONGEST_LOOK_SECONDS = 0.01
+"""Any more between two looks is the machine's doing, and not the program's."""
+
+
+class Moment(NamedTuple):
+    ended_at: float = math.inf
+    """In an earlier attempt. What ends only now comes after all that did."""
+    due_at: float = 0.0
+    """For a wait that ends only now: when its message was sent, or its deadline."""
+
+
+class _Place(NamedTuple):
+    moment: Moment
+    number: int
+    wake: Callable[[], None]
+
+
+class _Errand:
+    """A use of the store, after which its caller may ask for an early turn."""
+
+    def __init__(self) -> None:
+        self.thread, self.began, self.is_done = threading.get_ident(), time.monotonic(), False
+
+    def run(self, work: Callable[..., T], *args: Any) -> T:
+        try:
+            return work(*args)
+        finally:
+            self.is_done = True
+
+    def holds_up(self, thread: int, now: float) -> bool:
+        """Its caller's event loop may be blocked, and that by the very thread which asks."""
+        return (self.thread == thread or not self.is_done) and now < self.began + LONGEST_SECONDS
 
 
 class Turns:
-    def __init__(self) -> None:
-        self._lines: dict[int, list[tuple[float, int, Signal]]] = {}
-        """A heap for each event loop's thread."""
+    def __init__(self, moving: Moving, is_needed: bool) -> None:
+        self.is_needed = is_needed
+        """The run has waited or has had concurrent calls. Any other is spared the cost."""
+        self._moving = moving
+        self._lock = threading.Lock()
+        self._lines: dict[int | None, list[_Place]] = {}
+        """A heap for each event loop's thread, and under ``None`` one for all other threads."""
+        self._looked_at: dict[int | None, float] = {}
         self._left: set[int] = set()
         self._numbers = itertools.count()
-        self._on_their_way: set[object] = set()
-        self._joined_at = 0.0
-        self._rounds = _LONE_ROUNDS
+        self._errands: set[_Errand] = set()
+        self._errands_by: Counter[object] = Counter()
+        self._in_line: set[int] = set()
+        self._last_thread: int | None = None
+        self._last_ended_at = self._moved_at = 0.0
+        self._moving_since: dict[Hashable, float] = {}
+        self._rounds, self._slack = _LONE_ROUNDS, _SLACK_SECONDS
 
-    @contextlib.contextmanager
-    def on_the_way(self) -> Iterator[None]:
-        """Around a task's use of the store, after which it may ask for an early turn."""
-        self._on_their_way.add(token := object())
+    @property
+    def has_line(self) -> bool:
+        return bool(self._lines)
+
+    def use_store(self, work: Callable[..., T], *args: Any) -> T:
+        """In this thread, without losing the caller's turn."""
+        errand = self._begin_errand()
         try:
-            yield
+            return work(*args)
         finally:
-            self._on_their_way.discard(token)
+            self._end_errand(errand)
 
-    async def take(self, ended_at: float, branched: bool) -> None:
-        """Return once the tasks have gone on from every call that ended before that moment."""
-        line = self._lines.setdefault(threading.get_ident(), [])
-        place = _, number, signal = ended_at, next(self._numbers), Signal()
-        heapq.heappush(line, place)
-        self._joined_at = time.monotonic()
+    async def use_store_through(
+        self, offload: Callable[..., Awaitable[T]], work: Callable[..., T], *args: Any
+    ) -> T:
+        errand = self._begin_errand()
+        try:
+            return await offload(errand.run, work, *args)
+        finally:
+            self._end_errand(errand)
+
+    async def take(self, moment: Moment, branched: bool, task: object) -> None:
+        """Return once the run has gone on from every call that ended before that moment."""
+        loop, signal = threading.get_ident(), Signal()
+        line, place = self._join(loop, moment, signal.set, task)
         if branched:
             self._rounds = _ROUNDS
         try:
             quiet = 0
-            while quiet < self._rounds or line[0] is not place:
-                quiet, patient = quiet + 1, time.monotonic() < self._joined_at + _PATIENCE_SECONDS
+            while True:
+                # A thread that has just come to rest may have left the loop something to do.
+                rounds = self._rounds if self._last_thread is None else 2 * _ROUNDS
                 if line[0] is not place:
                     quiet = 0
                     await signal.wait()
-                elif self._on_their_way and patient:
+                elif self._errands_hold_up(loop) or (
+                    quiet in (self._rounds, rounds) and self._must_wait(loop, place)
+                ):
                     quiet = 0
                     await anyio.sleep(_POLL_SECONDS)
+                elif quiet == rounds:
+                    return
                 else:
+                    quiet += 1
                     await anyio.lowlevel.checkpoint()
+                self._looked_at[loop] = time.monotonic()
         finally:
-            self._left.add(number)
-            while line and line[0][1] in self._left:
-                self._left.remove(heapq.heappop(line)[1])
+            self._leave(loop, place)
+
+    def take_in_thread(self, moment: Moment) -> None:
+        thread, event = threading.get_ident(), threading.Event()
+        line, place = self._join(None, moment, event.set, current_task())
+        try:
+            self._in_line.add(thread)
+            while True:
+                if line[0] is not place:
+                    event.wait()
+                    event.clear()
+                elif self._errands_hold_up(thread) | self._must_wait(None, place):
+                    time.sleep(_POLL_SECONDS)
+                elif line[0] is place:
+                    return
+        finally:
+            self._last_thread = thread
+            self._in_line.discard(thread)
+            self._leave(None, place)
+
+    def _begin_errand(self) -> _Errand:
+        errand, caller = _Errand(), current_task()
+        with self._lock:
+            if self._lines:
+                self._errands_by[caller] += 1
+            if self._errands_by[caller] <= _MOST_ERRANDS:
+                self._errands.add(errand)
+        return errand
+
+    def _end_errand(self, errand: _Errand) -> None:
+        with self._lock:
+            if errand in self._errands:
+                self._errands.remove(errand)
+                self._moving_since.pop(errand.thread, None)
+                self._moved_at = time.monotonic()
+
+    def _errands_hold_up(self, thread: int) -> bool:
+        now = time.monotonic()
+        return any(errand.holds_up(thread, now) for errand in list(self._errands))
+
+    def _join(
+        self, key: int | None, moment: Moment, wake: Callable[[], None], caller: object
+    ) -> tuple[list[_Place], _Place]:
+        with self._lock:
+            line, place = self._lines.setdefault(key, []), _Place(moment, next(self._numbers), wake)
+            heapq.heappush(line, place)
+            self._errands_by.pop(caller, None)
+            self._moved_at = self._looked_at[key] = time.monotonic()
+        return line, place
+
+    def _leave(self, key: int | None, place: _Place) -> None:
+        with self._lock:
+            line = self._lines[key]
+            self._left.add(place.number)
+            while line and line[0].number in self._left:
+                self._left.remove(heapq.heappop(line).number)
+            slack = self._slack + self._gap_before(place)
+            self._slack = min(max(slack, _POLL_SECONDS), _SLACK_SECONDS)
+            self._last_ended_at = place.moment.ended_at
+            self._moved_at = self._looked_at[key] = time.monotonic()
             if line:
-                line[0][2].set()
+                line[0].wake()
+            else:
+                del self._lines[key]
+            if not self._lines:
+                self._errands_by.clear()
+
+    def _must_wait(self, key: int | None, place: _Place) -> bool:
+        """For the first of a line. Threads are looked at first, since one may be about to join."""
+        at_rest = self._in_line | {threading.get_ident()}
+        moving, now = self._moving(at_rest, self._last_thread), time.monotonic()
+        with self._lock:
+            looked_at, self._looked_at[key] = self._looked_at[key], now
+            self._moving_since = {each: self._moving_since.get(each, now) for each in moving}
+            for other, line in self._lines.items():
+                if line[0] < place and now < self._looked_at[other] + _PATIENCE_SECONDS:
+                    return True
+            heeded = [
+                moving[each]
+                for each, since in self._moving_since.items()
+                if now < since + _PATIENCE_SECONDS
+            ]
+            if any(heeded) or not heeded:
+                return bool(heeded) and now < self._moved_at + _PATIENCE_SECONDS
+            is_patient = self._slack + self._gap_before(place) > 0
+            self._slack -= min(now - looked_at, _LONGEST_LOOK_SECONDS)
+            return is_patient
+
+    def _gap_before(self, place: _Place) -> float:
+        """The program's own code had only so long before, and must not now run one at a time."""
+        if (ended_at := place.moment.ended_at) == math.inf:
+            return 0.0
+        return min(max(0.0, ended_at - self._last_ended_at), _PATIENCE_SECONDS)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from noetic_otel import _clock as clock
 from noetic_otel._core.interface import Frame
@@ -14,6 +14,8 @@ from noetic_otel._core.turns import Turns
 from noetic_otel._ledger.node import Node
 from noetic_otel._store.records import Run, Wait
 from noetic_otel._telemetry.recording import RecordedSpan
+
+T = TypeVar("T")
 
 _MOST_FAILURES = 1000
 
@@ -107,7 +109,7 @@ class WaitBook:
         self.timeouts: list[Timeout] = []
         self.cuts = Cuts()
         self.turns: Turns | None = None
-        """Only a run that has waited before has them."""
+        """A first attempt has none."""
         self.adopted: set[Node] = set()
         """Rows that a concurrent call with another duration is about to claim."""
         self.is_new = False
@@ -121,6 +123,14 @@ class WaitBook:
     @property
     def may_suspend(self) -> bool:
         return self.service is not None and self.service.wakes
+
+    def use_store(
+        self, offload: Callable[..., Awaitable[Any]], work: Callable[..., T], *args: Any
+    ) -> Awaitable[T]:
+        """Have ``offload`` do the work, without losing the calling task's turn."""
+        if self.turns is None:
+            return offload(work, *args)
+        return self.turns.use_store_through(offload, work, *args)
 
     def note_timeout(self, timeout: Timeout) -> None:
         self.timeouts.append(timeout)

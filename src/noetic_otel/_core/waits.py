@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import math
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -22,8 +23,9 @@ from noetic_otel._conventions.span import Attributes
 from noetic_otel._core import cuts, failures
 from noetic_otel._core.attempt import Attempt, OpenFrame
 from noetic_otel._core.interface import Frame
-from noetic_otel._core.turns import Turns
+from noetic_otel._core.turns import Moment, Moving, Turns
 from noetic_otel._core.wait_book import ListedWait, Suspended
+from noetic_otel._ledger.node import Node
 from noetic_otel._steps.concurrency import (
     Signal,
     check_thread_cancelled,
@@ -73,9 +75,10 @@ class OpenWait(ListedWait):
                     refresh = None
                     continue
                 if arrived or left <= 0:
-                    if in_turn or not (delay := self._delay(sent_at if arrived else None)):
+                    if in_turn or len(frame.run.waits) < 2:
                         return self._end(arrived)
-                    await anyio.sleep(delay)
+                    await take_turn(frame, None, (sent_at or 0.0) if arrived else deadline)
+                    await anyio.sleep(self._delay(sent_at if arrived else None))
                     in_turn = True
                     continue
                 in_turn = True
@@ -126,7 +129,7 @@ class OpenWait(ListedWait):
         What arrived before the run's first deadline ends at once, then that, and then the rest.
         """
         waits = self.frame.run.waits
-        if len(waits) < 2 or waits[0].until is None:
+        if waits[0].until is None:
             return 0.0
         if (sent_at or self.wait.until or 0.0) > waits[0].until:
             return 2 * _OUT_OF_TURN_SECONDS
@@ -193,26 +196,41 @@ def may_be_left(attempt: Attempt) -> bool:
     return all(wait.survives for wait in list(attempt.waits.open))
 
 
-def prepare_to_wake(attempt: Attempt) -> None:
+def prepare_to_wake(attempt: Attempt, moving: Moving) -> None:
     """As a resume begins."""
     cuts.load(attempt)
-    rows = (node.start for node in attempt.tree.top.subtree())
-    if attempt.run.waits or any(row and row.kind == names.WAIT for row in rows):
-        attempt.waits.turns = Turns()
+    nodes = list(attempt.tree.top.subtree())
+    waited = attempt.run.waits or any(n.start and n.start.kind == names.WAIT for n in nodes)
+    attempt.waits.turns = Turns(moving, bool(waited) or _have_overlapped(nodes))
+
+
+def _have_overlapped(nodes: list[Node]) -> bool:
+    """Whether one step ended while another, which had not called it, was running."""
+    ends = []
+    for node in nodes:
+        if node.start and (entry := node.entry or node.start.receipt):
+            ends.append((entry.completed_at, entry.seconds, node))
+        elif node.start and node.start.error:
+            ends.append((node.start.failed_at, 0.0, node))
+    ends.sort(key=lambda end: end[0])
+    return any(
+        ended - seconds < earlier and node not in other.ancestors()
+        for (earlier, _, other), (ended, seconds, node) in itertools.pairwise(ends)
+    )
 
 
 async def look_aside(within: Frame, look: Callable[[], T]) -> T:
     """In a thread, without losing the caller's turn."""
-    turns = cast(OpenFrame, within).attempt.waits.turns
-    with turns.on_the_way() if turns else contextlib.nullcontext():
-        return await anyio.to_thread.run_sync(look)
+    return await cast(OpenFrame, within).attempt.waits.use_store(anyio.to_thread.run_sync, look)
 
 
-async def take_turn(within: Frame, ended_at: float | None) -> None:
-    """On a wake-up, let the concurrent calls that ended before this wait go on first."""
-    frame = cast(OpenFrame, within)
+async def take_turn(within: Frame, ended_at: float | None, due_at: float = 0.0) -> None:
+    """On a resume, let the concurrent calls that ended before this wait go on first."""
+    frame, task = cast(OpenFrame, within), current_task()
     if turns := frame.attempt.waits.turns:
-        await turns.take(ended_at or math.inf, frame.branched or current_task() is not frame.task)
+        branched = frame.branched or task is not frame.task
+        turns.is_needed |= branched
+        await turns.take(Moment(ended_at or math.inf, due_at), branched, task)
 
 
 def prepare_for_wait(attempt: Attempt) -> None:

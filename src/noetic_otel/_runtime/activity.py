@@ -135,7 +135,7 @@ class Survey:
                 self.threads[ident] = owner
             elif ident != driver:
                 continue
-            if (loop := _loop_in(stack)) is None:
+            if (loop := stacks.loop_in(stack)) is None:
                 yield _for(owner or attempt.top, self._thread(stack))
             else:
                 yield from self._loop(loop, stack, innermost, ident, owner)
@@ -338,19 +338,6 @@ def _for(frame: OpenFrame, activity: Activity) -> Activity:
 
 def _caller(stack: Stack) -> FrameType | None:
     return next((frame for frame in stack if not name_of(frame).startswith(_LOCKS)), None)
-
-
-def _loop_in(stack: Stack) -> Any:
-    """The asyncio loop or the trio runner that a thread runs."""
-    for frame in stack:
-        name = name_of(frame)
-        if name == "asyncio.base_events:BaseEventLoop.run_forever":
-            return frame.f_locals["self"]
-        if name == "asyncio.runners:Runner.run":
-            return frame.f_locals["self"]._loop
-        if name == "trio._core._run:run":
-            return frame.f_locals["runner"]
-    return None
 
 
 def _context_of(task: Any) -> contextvars.Context | None:

@@ -11,6 +11,7 @@ import functools
 import multiprocessing.pool
 import multiprocessing.process
 import os
+import time
 from collections.abc import Callable
 from typing import Any, NoReturn, cast
 
@@ -19,6 +20,9 @@ from opentelemetry import trace
 from noetic_otel._core.interface import CURRENT, Frame
 from noetic_otel._core.threads import POOLS, Job, job_of, wrap
 from noetic_otel.errors import Halt, UsageError
+
+_HANDING_OUT_SECONDS = 0.1
+"""For the pool's own thread to put the work in its queue."""
 
 
 class _Refusal:
@@ -87,6 +91,7 @@ def _hand_out(method: Any, pool: Any, func: Any, *args: Any, **kwargs: Any) -> A
     if not isinstance(pool, multiprocessing.pool.ThreadPool):
         return method(pool, functools.partial(_refusing, func), *args, **kwargs)
     job = Job(frame)
+    job.is_spreading = functools.partial(_is_spreading, pool, job.submitted)
 
     def work(*args: Any, **kwargs: Any) -> Any:
         try:
@@ -99,6 +104,11 @@ def _hand_out(method: Any, pool: Any, func: Any, *args: Any, **kwargs: Any) -> A
     if isinstance(result, multiprocessing.pool.ApplyResult):
         vars(result)["_noetic_work"] = job
     return result
+
+
+def _is_spreading(pool: Any, submitted: float, threads: int) -> bool:
+    is_new = time.monotonic() < submitted + _HANDING_OUT_SECONDS
+    return threads < pool._processes and (is_new or not pool._inqueue.empty())  # noqa: SLF001
 
 
 @wrap(multiprocessing.pool.ApplyResult, "get")

@@ -45,6 +45,19 @@ def find(stack: Stack, *names: str) -> FrameType | None:
     return next((frame for frame in stack if name_of(frame) in names), None)
 
 
+def loop_in(stack: Stack) -> Any:
+    """The asyncio loop or the trio runner that a thread runs."""
+    for frame in stack:
+        name = name_of(frame)
+        if name == "asyncio.base_events:BaseEventLoop.run_forever":
+            return frame.f_locals["self"]
+        if name == "asyncio.runners:Runner.run":
+            return frame.f_locals["self"]._loop  # noqa: SLF001
+        if name == "trio._core._run:run":
+            return frame.f_locals["runner"]
+    return None
+
+
 @functools.lru_cache(256)
 def builtin_call(code: CodeType, offset: int) -> tuple[str, ...]:
     """The call at that offset, for one that has no frame: ``("with",)``, or a dotted name.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from typing import Any, cast
@@ -27,6 +28,7 @@ from noetic_otel._runtime.driving.propagation import place_in_trace
 from noetic_otel._runtime.driving.recovery import recover
 from noetic_otel._runtime.driving.suspension import leave_word
 from noetic_otel._runtime.engine import Engine
+from noetic_otel._runtime.motion import moving
 from noetic_otel._steps.concurrency import current_task
 from noetic_otel._steps.policy import Budget
 from noetic_otel._store.protocol import Writer
@@ -68,7 +70,7 @@ def _open(engine: Engine, writer: Writer, run: Run, budget: Budget | None) -> At
     writer = engine.publishing.writer_for(writer, run, port.events, eager=eager)
     attempt = Attempt(engine, writer, run, snapshot, port, budget)
     if not first:
-        prepare_to_wake(attempt)
+        prepare_to_wake(attempt, functools.partial(moving, attempt))
     transaction, ledger = attempt.transaction, attempt.ledger
     trace_id, parent_id, links = place_in_trace(engine, run)
     run.life_signs = engine.life_signs.name

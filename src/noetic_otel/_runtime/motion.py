@@ -1,0 +1,77 @@
+"""Which of a resumed attempt's threads have yet to come to rest, for ``_core/turns.py``.
+
+It is asked at every turn, so unlike a ``Survey`` it looks at no task, and sees a wake-up at once.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections import Counter
+from collections.abc import Collection, Hashable, Mapping
+from types import FrameType
+
+from noetic_otel._core import threads
+from noetic_otel._core.attempt import Attempt
+from noetic_otel._runtime import stacks
+from noetic_otel._runtime.stacks import name_of
+
+_MOST_QUEUED = 100
+_AT_REST = (
+    "threading:Thread.join", "threading:Thread._wait_for", "noetic_otel._core.waits:_Event.wait",
+    "concurrent.futures.thread:_worker", "multiprocessing.pool:worker",
+    "trio._core._thread_cache:WorkerThread._work",
+)  # fmt: skip
+_ON_THE_WAY = ("noetic_otel.", "threading:", "queue:", "contextlib:", *threads.POOLS)
+_LOOP_WAITS = ("selectors:", "asyncio.windows_events:", "asyncio.runners:Runner.run", "trio._core.")
+
+
+def moving(attempt: Attempt, at_rest: Collection[int], also: int | None) -> dict[Hashable, bool]:
+    """``also`` may have ended its job, and not yet told whoever waits for that."""
+    found: dict[Hashable, bool] = {"starting": True} if threads.starting(attempt) else {}
+    queued = {job.pool for job in list(threads.queued(attempt))[:_MOST_QUEUED]}
+    root = attempt.top.task if isinstance(attempt.top.task, threading.Thread) else attempt.thread
+    ours, busy, jobs = {also}, Counter[object](), Counter[threads.Job]()
+    for ident, work in threads.running.copy().items():
+        job = work.job if isinstance(work, threads.Loan) else work
+        busy[job and job.pool] += 1
+        if job and getattr(job.frame, "attempt", None) is attempt:
+            ours.add(ident)
+            jobs[job] += 1
+        elif ident == also:
+            ours.discard(ident)
+    found.update((pool, True) for pool in queued if busy[pool] < pool._max_workers)  # noqa: SLF001
+    found.update((job, True) for job, count in jobs.items() if job.is_spreading(count))
+    if ours := {*ours, getattr(root, "ident", None)} - {None, *at_rest}:
+        tops = sys._current_frames()
+        for each in ours - _at_new_work(attempt):
+            if each and (top := tops.get(each)) and not _rests(top, tops):
+                found[each] = name_of(top).startswith(_ON_THE_WAY)
+    return found
+
+
+def _at_new_work(attempt: Attempt) -> set[int | None]:
+    """The threads whose step has nothing under it to replay. Only a root forgets its children."""
+    innermost = {frame.task: frame for frame in list(attempt.open)}
+    return {
+        task.ident
+        for task, frame in innermost.items()
+        if isinstance(task, threading.Thread) and frame.keeps_children and not frame.node.children
+    }
+
+
+def _rests(top: FrameType, tops: Mapping[int, FrameType]) -> bool:
+    name = name_of(top)
+    if name == "threading:Condition.wait":
+        # Events, queues and futures all wait so, and whoever wakes one takes it off this list.
+        held = top.f_locals
+        return held.get("waiter") in list(held["self"]._waiters)  # noqa: SLF001
+    if name.startswith("threading:Thread.") and name.startswith(_AT_REST):
+        return top.f_locals["self"].ident in tops
+    if name.startswith(_AT_REST):
+        return True
+    if name.startswith(_LOOP_WAITS) and (loop := stacks.loop_in(stacks.of_thread(top))):
+        if not hasattr(loop, "runq"):
+            return not getattr(loop, "_ready", None)
+        return name.endswith(".get_events") and not (loop.runq or loop.entry_queue.queue)
+    return stacks.builtin_call(top.f_code, top.f_lasti)[-1:] in (("with",), ("acquire",), ("get",))
