@@ -57,12 +57,19 @@ class StepShield(Shield):
         await anyio.lowlevel.checkpoint_if_cancelled()
 
     async def in_thread(self, work: Callable[..., T], *args: Any) -> T:
-        # A wait for the store is not the program's own, so a postponed cancellation waits on.
+        self._take_postponed()
+        return await super().in_thread(work, *args)
+
+    async def run(self, work: Callable[[], Awaitable[T]]) -> T:
+        self._take_postponed()
+        return await super().run(work)
+
+    def _take_postponed(self) -> None:
+        """A wait for the store or for a turn is not the program's own, so it must wait on."""
         if (found := _postponed.pop(self._task, None)) is not None:
             found.handle.cancel()
             if self._task.cancelling() > found.before:
                 self._deferred, self._before, self._on_raise = found[1:]
-        return await super().in_thread(work, *args)
 
     async def outlast(self, work: Callable[[], Awaitable[T]], may_cut: Callable[[], bool]) -> T:
         """``run``; but once the caller has been cancelled for long enough, raise ``CutOff``."""

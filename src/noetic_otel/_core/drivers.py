@@ -232,7 +232,9 @@ class AsyncDriver(Driver):
         await cuts.linger(frame, began, seconds)
 
     async def take_turn(self, turns: Turns, moment: Moment, branched: bool) -> None:
-        await self.shield.run(lambda: turns.take(moment, branched, self.task))
+        # On trio a shielded wait would hide the cancellation from the side effect that it unwinds.
+        if isinstance(self.task, asyncio.Task) or not being_cancelled():
+            await self.shield.run(lambda: turns.take(moment, branched, self.task))
 
     async def _at_gate(self, frame: OpenFrame) -> None:
         signal = Signal()
