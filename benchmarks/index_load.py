@@ -51,7 +51,7 @@ def record(parts: int, unlucky: bool = False) -> list[Span]:
 
 
 def fleet(total: int) -> Iterator[Span]:
-    """Runs of 19 spans over the last week. One in ten fails once, and is resumed."""
+    """Runs of 19 spans over the last week, each at its own pace. One in ten is resumed."""
     plain, resumed = record(10), record(10, unlucky=True)
     runs = total // len(plain)
     first = time.time_ns() - DAYS * 86_400 * 10**9
@@ -60,7 +60,8 @@ def fleet(total: int) -> Iterator[Span]:
         template = resumed if rng.random() < 0.1 else plain
         if (total := total - len(template)) < 0:
             return
-        shift = first + number * (DAYS * 86_400 * 10**9 // runs) - template[0].start_ns
+        began, pace = first + number * (DAYS * 86_400 * 10**9 // runs), rng.lognormvariate(6, 0.5)
+        zero = min(span.start_ns for span in template)
         trace_id = hashlib.md5(b"%d" % number).hexdigest()
         resource = template[0].resource | {"service.version": f"1.{number * 4 // runs}"}
         own = {attrs.RUN_ID: f"answer-{trace_id[:12]}"}
@@ -73,8 +74,8 @@ def fleet(total: int) -> Iterator[Span]:
                 trace_id=trace_id,
                 span_id=ids[span.span_id],
                 parent_id=ids.get(span.parent_id),
-                start_ns=span.start_ns + shift,
-                end_ns=span.end_ns + shift,
+                start_ns=began + int((span.start_ns - zero) * pace),
+                end_ns=began + int((span.end_ns - zero) * pace),
                 attributes=span.attributes | own | (label if labelled else {}),
                 resource=resource,
             )

@@ -128,6 +128,11 @@ def _of_runs(table: str) -> str:
     return f"{table} t JOIN sides r ON r.run_key = t.run_key"
 
 
+def _times(table: str, name: str, seconds: str, condition: str) -> str:
+    return f"""SELECT r.workflow, r.side, 'step', t.{name}, sum(t.{seconds})
+  FROM {_of_runs(table)} WHERE r.whole AND {condition} GROUP BY r.run_key, 1, 2, 4"""
+
+
 _SAME_VERSION = "t.version IS NOT DISTINCT FROM r.version"
 _TOKENS = "coalesce(t.input_tokens, 0) + coalesce(t.output_tokens, 0)"
 _SUMS = "sum(waste_usd) AS waste_usd, sum(cost_usd) AS cost_usd, sum(tokens) AS tokens"
@@ -155,12 +160,9 @@ events AS (
 ),
 times AS (
   SELECT workflow, side, 'workflow' AS subject, workflow AS name, seconds FROM sides WHERE whole
-  UNION ALL SELECT r.workflow, r.side, 'step', t.caller, t.seconds FROM (
-    SELECT run_key, caller, sum(own_seconds) AS seconds FROM steps
-    WHERE kind <> 'wait' AND run_key IN (SELECT run_key FROM sides WHERE whole) GROUP BY 1, 2
-    UNION ALL SELECT run_key, tool, sum(seconds) FROM tool_calls WHERE attempt = 0 GROUP BY 1, 2
-    UNION ALL SELECT run_key, caller, sum(seconds) FROM model_calls WHERE attempt = 0 GROUP BY 1, 2
-  ) t JOIN sides r ON r.run_key = t.run_key WHERE r.whole
+  UNION ALL {_times("steps", "caller", "own_seconds", "t.kind <> 'wait'")}
+  UNION ALL {_times("tool_calls", "tool", "seconds", "t.attempt = 0")}
+  UNION ALL {_times("model_calls", "caller", "seconds", "t.attempt = 0")}
 ),
 calls AS MATERIALIZED (
   SELECT r.run_key, r.workflow, r.side, t.caller, t.model,
@@ -177,7 +179,7 @@ spent AS MATERIALIZED (
   UNION ALL SELECT workflow, side, 'model', model, {_SUMS}
   FROM calls GROUP BY run_key, workflow, side, model
 ),
-counted AS ({" UNION ALL".join(_COUNTED)})"""
+counted AS MATERIALIZED ({" UNION ALL".join(_COUNTED)})"""
 
 
 def _g(seen: str, expected: str) -> str:
@@ -196,8 +198,9 @@ _KEY = "workflow, subject, name, measure"
 _TESTS = f"""
 sizes AS (
   SELECT workflow, measure,
-    CAST(sum(1 - side) AS {_REAL}) AS n0, CAST(sum(side) AS {_REAL}) AS n1
-  FROM sides CROSS JOIN measures
+    CAST(sum(runs * (1 - side)) AS {_REAL}) AS n0, CAST(sum(runs * side) AS {_REAL}) AS n1
+  FROM (SELECT workflow, side, whole, priced, count(*) AS runs FROM sides GROUP BY 1, 2, 3, 4) alike
+  CROSS JOIN measures
   WHERE (whole OR measure NOT IN {_OF_COMPLETED}) AND (priced OR measure NOT IN {_OF_PRICED})
   GROUP BY 1, 2 HAVING min(side) < max(side)
 ),

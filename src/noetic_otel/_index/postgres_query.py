@@ -35,7 +35,11 @@ def read_only(cursor: RawCursor[Any], sql: str, parameters: Sequence[Any]) -> Re
         )
     if is_superuser:
         cursor.execute(_reader([_TYPES.get(type(it), "timestamptz") for it in parameters]))
-    cursor.execute(b"SET TRANSACTION READ ONLY; SET LOCAL TimeZone = 'UTC'")
+    # The last two are as for the dashboards' role: compiling a query takes longer than running it.
+    cursor.execute(
+        b"SET TRANSACTION READ ONLY; SET LOCAL TimeZone = 'UTC';"
+        b" SET LOCAL work_mem = '64MB'; SET LOCAL jit = off"
+    )
     try:
         # A cursor takes only a query, and runs none of it yet. Binary results need the extended
         # protocol, which takes only one statement.

@@ -60,8 +60,10 @@ OF_SPAN: Final[tuple[Spec, ...]] = (
 )
 
 
-def _of_spans(name: str, meaning: str, *columns: Spec, by: str = "") -> Table:
+def _of_spans(name: str, meaning: str, *columns: Spec, by: str = "", rare: str = "") -> Table:
+    """``by`` is the time that panels choose rows by. Few rows meet the condition ``rare``."""
     lookups = ("(run_key)", f"({by})") if by else ("(run_key)",)
+    lookups += (f"(run_key) WHERE {rare}",) if rare else ()
     return _table(name, meaning, *OF_SPAN, *columns, lookups=lookups)
 
 
@@ -201,6 +203,7 @@ STEPS: Final = _of_spans(
         " that of its tries before the last. What was spent twice is not here too.",
     ),
     by="started_at",
+    rare="at_fault",
 )
 MODEL_CALLS: Final = _of_spans(
     "model_calls",
@@ -219,6 +222,7 @@ MODEL_CALLS: Final = _of_spans(
     ("reanchor_reason", TEXT, "Why it paid for the prompt's prefix again, if it did."),
     ("reanchor_layer", TEXT, "The layer that caused that."),
     by="started_at",
+    rare="outcome = 'failed' OR attempt = 0",
 )
 TOOL_CALLS: Final = _of_spans(
     "tool_calls",
