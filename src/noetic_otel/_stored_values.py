@@ -6,6 +6,7 @@ They are for whoever can read the store anyway, and go into no export or report.
 from __future__ import annotations
 
 import contextlib
+import re
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from noetic_otel._store.records import Entry, Snapshot, Start
 
 _SHOWN_BYTES = 20_000
+_GENERATION = re.compile(r"(~\d+)?:[\d.+]+$")
 
 
 class Values(Struct, frozen=True, omit_defaults=True):
@@ -39,6 +41,7 @@ class StoredValues:
         self.store, self._run = store, run
         self._row = store.get_run(run.run_id)
         self._tool_inputs: dict[str, dict[str, str]] = {}
+        self._logs_found: dict[str, bool] = {}
 
     @property
     def of_run(self) -> Values:
@@ -101,8 +104,26 @@ class StoredValues:
             caller = self._run.nodes[caller.parent]
         if caller.kind not in genai.PROMPTED_KINDS:
             return None
-        log = text(caller.span.attributes, genai.AGENT_LOG)
-        return caller, log or f"run:{self._run.run_id}:{caller.path}"
+        log = text(caller.span.attributes, genai.AGENT_LOG) or self._log_of_open(caller, call)
+        return (caller, log) if log else None
+
+    def _log_of_open(self, agent: Node, call: Node) -> str | None:
+        """A span that is live or was killed has not named its log."""
+        from noetic_otel._agent.sessions.thread import log_name
+
+        first = f"run:{self._run.run_id}:{agent.path}"
+        if not self._has_log(first):
+            return self._run.session_id and log_name(self._run.session_id)
+        if not self._has_log(f"{first}~2"):
+            return first
+        # The call's key says which conversation it is of, unless it was too long to keep.
+        key = _GENERATION.search(call.path)
+        return key and first + (key[1] or "")
+
+    def _has_log(self, name: str) -> bool:
+        if name not in self._logs_found:
+            self._logs_found[name] = bool(self.store.read_log(name))
+        return self._logs_found[name]
 
     def _from_log(self, tool: Node) -> str | None:
         """What the model wrote."""

@@ -5,15 +5,16 @@ from contextlib import closing, suppress
 import anyio
 import pytest
 
-from noetic_otel import RunFailure, RunPaused, Runtime, step
+from noetic_otel import Retry, RunFailure, RunPaused, Runtime, step
 from noetic_otel._cli.remarks import remarks
+from noetic_otel._runtime.driving.recovery import open_recovered
 from noetic_otel._stored_values import StoredValues
 from noetic_otel._viewer.views import RunView
 from noetic_otel.agent import Agent, call_model, tool
 from noetic_otel.agent.sessions import Session
 from noetic_otel.models import Message, Reply, ScriptedModel
 from noetic_otel.rebuild import rebuild_run
-from noetic_otel.store import open_store
+from tests.support.lab import is_killed
 from tests.support.traces import attempt
 from tests.viewer import fleet
 
@@ -88,8 +89,30 @@ def session(store, **options):
     anyio.run(talk)
 
 
+def killed_turn(store, **options):
+    async def talk():
+        desk = agent("desk", "Which?", Reply(calls=[("courier", {"order": "A"})]))
+        with Runtime(store, **options) as runtime:
+            async with Session(runtime, desk, "t") as session:
+                await session.ask("When?")
+                await session.ask("The lamp.")
+
+    assert is_killed(lambda: anyio.run(talk))
+
+
+def killed_in_a_second_conversation(store, **options):
+    scripts = [["Soon."], [Reply("Wait.", calls=[("courier", {"order": "A"})])]]
+
+    @step(retry=Retry(max_attempts=2, initial_delay=0))
+    async def main() -> None:
+        await agent("clerk", *scripts.pop(0))("When?")
+        raise TimeoutError
+
+    attempt(store, main, kill=True, **options)
+
+
 def told(path):
-    with closing(open_store(path)) as store:
+    with closing(open_recovered(path)) as store:
         ids = sorted(row.run_id for row in store.list_runs())
         runs = [rebuild_run(store.spans(it)) for it in ids]
         *earlier, last = (RunView(it, remarks, None, StoredValues(store, it)) for it in runs)
@@ -114,6 +137,8 @@ def said(entry):
         under_a_long_path,
         single_turns,
         session,
+        killed_turn,
+        killed_in_a_second_conversation,
     ],
 )
 def test_the_store_tells_what_capture_would_have(tmp_path, program):

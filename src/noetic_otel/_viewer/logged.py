@@ -49,8 +49,8 @@ class LoggedCalls:
 
     def of(self, run: Run, call: Node, values: StoredValues) -> tuple[Span, dict[str, str]] | None:
         """The span with its messages, and by their ids the results of the calls in its reply."""
-        place, found = count(call.span.attributes, genai.TURN), values.log_above(call)
-        if not (place and found):
+        place = count(call.span.attributes, genai.TURN)
+        if not (place and (found := values.log_above(call))):
             return None
         agent, name = found
         if name not in self._logs:
