@@ -198,6 +198,7 @@ def test_an_evicted_model_step_is_priced(store):
     ]
     words = command("audit").out
     assert all(part in words for part in ("/chain#0/work#0", "$0.02", "max_entries=8"))
+    assert "Retention(max_entries=4) would have been enough." in words
 
 
 def test_300_retries_can_all_be_read(store, tmp_path):

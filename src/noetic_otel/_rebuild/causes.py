@@ -113,4 +113,4 @@ class Remedies:
 def _enough(cap: str, used: int, worst: int) -> str:
     """``used`` is 0 if the trace lacks the spans that would tell."""
     words = f"Retention({cap}={used or worst}) would have been enough."
-    return f"{words} A kill at the worst moment needs {worst}." if 0 < used < worst else words
+    return f"{words} Another kill may need {cap}={worst}." if 0 < used < worst else words
