@@ -1,11 +1,11 @@
 """Writes this version's samples: ``python -m tests.compat.write_samples``.
 
 Run it once for each release that changes a stored format. Samples are never written again.
+Spans name their source files, so run it in a copy of the project at a path such as /srv/app.
 """
 
 import contextlib
 import multiprocessing
-import shutil
 import sqlite3
 import tempfile
 from importlib.metadata import version
@@ -13,10 +13,12 @@ from pathlib import Path
 
 import anyio
 
-from noetic_otel import RunPaused, Runtime
+from noetic_otel import RunPaused, Runtime, Worker
 from noetic_otel.agent.sessions import Session
-from tests.compat import program
+from tests.compat import program, waiting
+from tests.compat.model_calls import SAID
 from tests.support.command import command
+from tests.support.providers import Answer, ProviderServer
 
 
 def die_midway(store):
@@ -35,6 +37,21 @@ async def converse(store):
         return session.log().to_jsonl()
 
 
+def leave_waiting(store):
+    with ProviderServer(lambda body: Answer(SAID)) as server, Runtime(store) as runtime:
+        waiting.reach["base_url"] = f"{server.url}/v1"
+        run = runtime.submit(waiting.follow_up, run_id="waiting", labels={"customer": "acme"})
+        runtime.submit(waiting.remind, "acme", run_id="scheduled", delay=waiting.CENTURY)
+        runtime.submit(waiting.teller, "Any bolts?", run_id="streamed")
+        Worker(runtime, [waiting.follow_up, waiting.teller]).run_sync(until_idle=True)
+        assert run.status == "waiting"
+
+
+def copy(store, sample):
+    with contextlib.closing(sqlite3.connect(store)) as database:
+        database.execute("VACUUM INTO ?", (str(sample),))
+
+
 def main():
     samples = Path(__file__).parent / "samples" / version("noetic-otel")
     samples.mkdir(parents=True)
@@ -46,13 +63,13 @@ def main():
         child.start()
         child.join()
         # Copied before anything recovers it, so that the sample has open spans.
-        with contextlib.closing(sqlite3.connect(store)) as database:
-            database.execute("VACUUM INTO ?", (str(Path(folder, "copy.db")),))
-        shutil.copy(Path(folder, "copy.db"), samples / "store.db")
+        copy(store, samples / "store.db")
         command("export", "killed", "-o", samples / "trace.jsonl", "--store", store)
         (samples / "ledger.json").write_text(
             command("ledger", "killed", "--stored", "--json", "--store", store).out
         )
+        leave_waiting(Path(folder, "waiting.db"))
+        copy(Path(folder, "waiting.db"), samples / "waiting.db")
 
 
 if __name__ == "__main__":
