@@ -188,7 +188,7 @@ def test_equal_calls_each_keep_their_own_deployment(lab, server):
 
     def work():
         with ThreadPoolExecutor(4) as pool:
-            return [ask(n) for n in range(6)], sorted(pool.map(ask, range(8)))
+            return [ask(n) for n in range(6)], list(pool.map(ask, range(8)))
 
     live, replayed = twice(lab, work)
     assert (live, len(server.requests)) == (replayed, 14)

@@ -89,6 +89,37 @@ def test_an_upload_and_a_sound_survive_a_kill(lab, server):
     assert len(server.requests) == 2
 
 
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_a_batch_is_started_once_while_its_file_is_there(lab, server, is_async, is_deleted):
+    async def done(reply):
+        return (await reply if is_async else reply).id
+
+    async def start():
+        client = client_for(server, is_async=is_async)
+        file = await done(client.files.create(file=upload(), purpose="batch"))
+        server.deleted.update([file] * is_deleted)
+        asked = {"endpoint": "/v1/responses", "completion_window": "24h"}
+        return file, await done(client.batches.create(input_file_id=file, **asked))
+
+    live, again = twice(lab, start)
+    assert (live, again) == (("file_1", "batch_2"), ("file_3", "batch_4") if is_deleted else live)
+    assert lab.rebuilt().lower_bound and "secret" not in repr(lab.spans())
+
+
+def test_an_upload_that_fails_raises_the_sdks_error_and_is_not_kept(lab):
+    replies = [httpx2.Response(400, json={}), httpx2.Response(200, json={"id": "file"})]
+    client = durable(openai.OpenAI(**canned(*replies)))
+
+    @step
+    def main():
+        return client.files.create(file=upload(), purpose="batch").id
+
+    with pytest.raises(openai.BadRequestError):
+        lab.run(main)
+    assert lab.run(main) == "file"
+
+
 def test_another_file_is_another_call(lab, server):
     client, files = client_for(server), iter([b"one", b"two"])
     first, second = twice(lab, lambda: hear(client, file=upload(next(files))).text)

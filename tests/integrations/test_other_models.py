@@ -146,3 +146,21 @@ def test_an_approval_holds_for_a_tool_that_takes_pydantic_ais_context(lab):
     lab.answer("approve", request)
     lab.kill(main)
     assert (lab.run(main), lab.notes) == (["a"], ["a", "counted"])
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_langchains_generate_replays_for_a_model_on_no_known_sdk(lab, is_async):
+    from langchain_core.language_models import GenericFakeChatModel
+    from langchain_core.messages import HumanMessage
+
+    from noetic_otel.integrations.langchain import durable
+
+    model = durable(GenericFakeChatModel(messages=iter("abcd")))
+
+    async def ask():
+        asked = [[HumanMessage("One")], [HumanMessage("Two")]]
+        result = await model.agenerate(asked) if is_async else model.generate(asked)
+        return [each.text for (each,) in result.generations]
+
+    live, replayed = twice(lab, ask)
+    assert (sorted(live), replayed) == (["a", "b"], live)

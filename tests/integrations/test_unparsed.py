@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import shlex
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,7 +12,8 @@ from pydantic import BaseModel
 from noetic_otel import Retry, step
 from noetic_otel.integrations import durable
 from tests.integrations.test_durable import libraries
-from tests.integrations.test_transport import canned, client_for, create
+from tests.integrations.test_transport import canned, client_for, create, text_of
+from tests.support.command import command
 from tests.support.providers import Answer
 from tests.support.wires import WireServer
 
@@ -139,6 +141,99 @@ def test_a_reply_stands_if_it_was_acted_on_or_is_not_to_blame(lab, server, case)
     for _ in range(3):
         fails(lab, main)
     assert (len(server.requests), len(lab.notes)) == (1, case == "side effect")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("bad", ['{"name": "Tromsø', '{"name": 1700}', '{"town": "Bergen"}'])
+def test_a_reply_is_found_whichever_step_got_it_and_whichever_reads_it(lab, server, bad, stream):
+    client = client_for(server)
+    server.script = [GOOD, Answer(f"```json\n{bad}\n```"), GOOD, GOOD]
+
+    @step
+    def ask(question: str) -> str:
+        asked = [{"role": "user", "content": question}]
+        if not stream:
+            return text(client, question)
+        chunks = client.chat.completions.create(model="m", messages=asked, stream=True)
+        return "".join(map(text_of, chunks))
+
+    @step
+    def ask_all() -> list[str]:
+        return [ask(question) for question in ("q0", "q1", "q2")]
+
+    @step
+    def parse(reply: str) -> str:
+        return City(**json.loads(reply.removeprefix("```json").strip("`\n"))).name
+
+    @step
+    def main():
+        return [parse(reply) for reply in ask_all()]
+
+    fails(lab, main)
+    assert (lab.run(main), len(server.requests)) == (["Oslo"] * 3, 4)
+    assert server.requests[-1]["messages"][0]["content"] == "q1"
+    assert lab.audit().verdict == "clean"
+
+
+def test_of_replies_that_are_parsed_later_the_bad_one_is_asked_for_again(lab, server):
+    client, server.script = client_for(server), [BAD, GOOD, GOOD]
+
+    @step
+    def main():
+        return [json.loads(each) for each in [text(client, "q0"), text(client, "q1")]]
+
+    fails(lab, main)
+    assert (len(lab.run(main)), server.requests[-1]["messages"][0]["content"]) == (2, "q0")
+
+
+@pytest.mark.parametrize("sent", ["nothing of it", "its length"])
+def test_a_reply_is_asked_for_again_after_a_side_effect_which_does_not_repeat(lab, server, sent):
+    client = client_for(server)
+
+    @step(idempotent=False)
+    def notify(size: int) -> None:
+        lab.note(size)
+
+    @step
+    def main():
+        reply = text(client)
+        notify(len(reply) if sent == "its length" else 0)
+        return json.loads(reply)
+
+    fails(lab, main)
+    if sent == "its length":
+        assert len(lab.pause(main)) == 1
+    else:
+        assert lab.run(main) == {"name": "Oslo"}
+    assert (len(server.requests), len(lab.notes)) == (2, 1)
+
+
+@pytest.mark.parametrize("case", ["sent", "asked inside"])
+def test_the_error_names_the_way_out_if_the_reply_must_stand(lab, server, case):
+    client = client_for(server)
+
+    @step(idempotent=False)
+    def send(reply: str | None) -> str:
+        return reply or text(client)
+
+    @step
+    def main():
+        return json.loads(send(text(client) if case == "sent" else None))
+
+    for _ in range(2):
+        with pytest.raises(json.JSONDecodeError) as raised:
+            lab.run(main)
+    assert len(server.requests) == 1
+    (note,) = raised.value.__notes__
+    assert "/send#0 rests on it" in note
+    _, *arguments = shlex.split(note.partition("with: ")[2])
+    arguments = [json.dumps(GOOD.text) if each == "JSON" else each for each in arguments]
+    assert command(*arguments, "--run-id", "anew", "--store", lab.store).status == 0
+    if case == "sent":
+        # The new reply would be sent too, which a person must allow.
+        assert (len(lab.pause(main, run_id="anew")), len(server.requests)) == (1, 2)
+    else:
+        assert lab.run(main, run_id="anew") == {"name": "Oslo"}
 
 
 def test_a_step_whose_tries_ran_out_begins_with_a_new_reply(lab, server):

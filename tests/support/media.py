@@ -13,6 +13,7 @@ class MediaServer(providers.ProviderServer):
         super().__init__(())
         self._http.RequestHandlerClass = _Handler
         self._http.handle_error = lambda *_: None
+        self.deleted = set()
         self.between = lambda: None
         """Called in the middle of a reply that is no JSON. If it gives true, the reply is cut."""
 
@@ -35,8 +36,10 @@ class _Handler(providers._Handler):
             self._send_json(200, next(r for end, r in _replies(n).items() if end in path), {})
 
     def do_GET(self):
+        if self.path.rpartition("/")[2] in self.server.owner.deleted:
+            return self._send_json(404, {}, {})
         done = {"id": self.path.rpartition("/")[2], "status": "completed"}
-        self._send_json(200, done, {})
+        return self._send_json(200, done, {})
 
     def _send_pieces(self, kind, pieces):
         self.send_response(200)
@@ -63,6 +66,8 @@ def _replies(n):
     return {
         "/images/": {"created": 1, "data": [{"b64_json": image}], "usage": USAGE | _DETAILS},
         "/audio/trans": {"text": said, "usage": USAGE | {"type": "tokens"} | _HEARD},
+        "/files": {"id": f"file_{n}"},
+        "/batches": {"id": f"batch_{n}", "status": "validating"},
         "/videos": {"id": f"video_{n}", "object": "video", "status": "queued"},
         "/moderations": {"id": "modr", "model": "m", "results": [scores | _APPLIED]},
         "/decisions": {"model": "m", "answers": [{"probability": n / 100}], "usage": USAGE},

@@ -24,8 +24,9 @@ from noetic_otel._core.interface import (
 from noetic_otel._core.lost_answers import MODEL_DRIVEN, is_lost_answer
 from noetic_otel._core.placement import forwarded, require_placement
 from noetic_otel._core.process.dispatch import within
+from noetic_otel._core.threads import current_place
 from noetic_otel._core.underway import Underway
-from noetic_otel._core.unparsed import callers
+from noetic_otel._core.unparsed import callers, reply_readers
 from noetic_otel._core.waits import OpenWait, look_aside, take_turn, traced_wait
 
 __all__ = [
@@ -48,12 +49,14 @@ __all__ = [
     "callers",
     "combinator",
     "current_frame",
+    "current_place",
     "current_run",
     "forwarded",
     "is_lost_answer",
     "look_aside",
     "private_state",
     "publish",
+    "reply_readers",
     "require_placement",
     "resolve",
     "take_turn",

@@ -110,10 +110,12 @@ def decide(
         if entry is not None:
             if stopping:
                 return Refuse()
+            if (owner := _other_owner(node, row)) and _may_wait(parent, caller, "owner", owner):
+                return Wait("owner", owner)
             earlier = entry.attempt < attempt.run.attempt and not node.served
             if earlier and edits.has_changed(call, entry):
                 stale = "code_changed"
-            elif call.callers and unparsed.is_marked(node, entry):
+            elif node.start and entry.attempt <= node.start.unparsed_in:
                 stale = unparsed.CAUSE
             elif earlier and not (node.repeat or call.receipt):
                 for topic, follows in replay.out_of_step(parent, entry):
@@ -155,6 +157,12 @@ def decide(
         return Refuse(over, run)
     # 8. Anything else runs.
     return Ask(run, questions) if questions or stopping else run
+
+
+def _other_owner(node: Node, row: Start) -> int | None:
+    """The place of another task or thread that made this call, and may yet come for its value."""
+    place = node.start.place if node.start else None
+    return None if node.keyed or node.claimed or place == row.place else place
 
 
 def still_open(node: Node) -> UsageError:

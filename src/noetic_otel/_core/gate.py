@@ -17,12 +17,12 @@ from noetic_otel import _clock as clock
 from noetic_otel._ledger.node import Node
 from noetic_otel._ledger.tree import Tree
 
-Reason = Literal["order", "state", "questions", "effects", "new_work"]
+Reason = Literal["owner", "order", "state", "questions", "effects", "new_work"]
 """Waits for an earlier reason are ended first, since that may let the later ones end well.
 Only a rehearsal has ``new_work``, which is never let through."""
 
-_IN_TURN: tuple[Reason, ...] = ("order", "state", "questions", "effects")
-_BEFORE_NEW_WORK: tuple[Reason, ...] = ("order", "questions")
+_IN_TURN: tuple[Reason, ...] = ("owner", "order", "state", "questions", "effects")
+_BEFORE_NEW_WORK: tuple[Reason, ...] = ("owner", "order", "questions")
 
 POLL_SECONDS = 0.01
 LONGEST_SECONDS = 30.0
@@ -59,6 +59,8 @@ class Gate:
         self._progress_at = 0.0
         self._stale_keys: set[str] = set()
         """Keys of the state that a replay has waited for in vain, and no other will."""
+        self._arrived: set[int] | None = set()
+        """The places that calls have come from, until one has been waited for in vain."""
         began = ((node.start and node.start.receipt, node) for node in tree.effects.values())
         self._by_age = sorted(
             ((r.completed_at - r.seconds, node) for r, node in began if r),
@@ -71,6 +73,8 @@ class Gate:
 
     def may_hold(self, waiter: Waiter, reason: Reason, topic: Any = None) -> bool:
         """Not if the call cannot wait, or if that has already been in vain."""
+        if reason == "owner" and (self._arrived is None or topic in self._arrived):
+            return False
         in_vain = reason in waiter.given_up or (reason == "state" and topic[0] in self._stale_keys)
         return waiter.can_wait and not in_vain
 
@@ -80,6 +84,12 @@ class Gate:
             waiter.topic, waiter.reason, waiter.woken, waiter.is_held = topic, reason, False, True
             waiter.since = min(waiter.since, clock.monotonic())
             self.waiting.setdefault(topic, {})[waiter] = None
+
+    def arrive(self, place: int) -> None:
+        """Whichever row this call leaves, its task or thread will not come for."""
+        if self._arrived is not None and place not in self._arrived:
+            self._arrived.add(place)
+            self.notify(place)
 
     def hold_for_older(self, waiter: Waiter, moment: float) -> bool:
         """Have it wait for the unmet side effects that began before that moment."""
@@ -122,7 +132,7 @@ class Gate:
         # A wait for what lies behind new work would not be in vain in a real attempt.
         held_back = any(waiter.reason == "new_work" for waiter in waiters)
         for reason in _BEFORE_NEW_WORK if held_back else _IN_TURN:
-            limit = BRIEF_SECONDS if reason in ("order", "questions") else LONGEST_SECONDS
+            limit = LONGEST_SECONDS if reason in ("state", "effects") else BRIEF_SECONDS
             due = [
                 waiter
                 for waiter in waiters
@@ -132,6 +142,11 @@ class Gate:
             if due and reason == "order":
                 self._by_age.clear()
                 self._give_turns()
+            elif due and reason == "owner":
+                self._arrived = None
+                for waiter in waiters:
+                    if waiter.reason == reason:
+                        waiter.wake()
             elif due:
                 for waiter in due:
                     waiter.given_up += (reason,)

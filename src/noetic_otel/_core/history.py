@@ -77,9 +77,10 @@ class History:
 
     @property
     def will_replay(self) -> bool:
-        """It has a value that no call has come for, and that no retry has put aside."""
+        """It has a value that no call has come for, and that nothing has put aside."""
         node = self._node
-        return node.entry is not None and not (node.claimed or node.repeat)
+        is_fresh = node.entry is not None and node.entry.attempt > self.row.unparsed_in
+        return is_fresh and not (node.claimed or node.repeat)
 
     @property
     def wants_new_result(self) -> bool:

@@ -8,7 +8,17 @@ from typing import Any, NoReturn
 from msgspec import Struct
 
 from noetic_otel._conventions import attrs, genai
-from noetic_otel._core import completion, doubt, edits, marker, replay, requests, state, unparsed
+from noetic_otel._core import (
+    completion,
+    doubt,
+    edits,
+    marker,
+    replay,
+    requests,
+    state,
+    strands,
+    unparsed,
+)
 from noetic_otel._core.admission import (
     Ask,
     Caller,
@@ -51,7 +61,12 @@ def admit(parent: OpenFrame, call: Call, caller: Caller) -> OpenFrame | Served |
     attempt = parent.attempt
     fingerprint = identity.fingerprint(call.arguments.json)
     row = _row_for(parent, call, fingerprint)
+    strand = None if caller.task is parent.task else strands.of(parent, caller.task, caller.job)
     with attempt.transaction:
+        if strand is not None:
+            row.place = strand.place
+            if parent.node.unclaimed:
+                attempt.gate.arrive(row.place)
         match decision := decide(parent, call, row, fingerprint, caller):
             case Run():
                 frame = _open(parent, call, decision, caller)
@@ -59,6 +74,8 @@ def admit(parent: OpenFrame, call: Call, caller: Caller) -> OpenFrame | Served |
                 return frame
             case Replay(match, prepared):
                 node = replay.serve(parent, call, match.row, prepared)
+                if strand is not None:
+                    strand.called(node)
                 unparsed.note_call(parent, call, node, is_replay=True)
                 if node.has_effect or node.children:
                     doubt.note_replay(attempt, node, caller.job)
@@ -164,6 +181,8 @@ def _open(
     attempt.has_repeated |= run.repeats_work
     corrupt = _discard(parent, run) if run.unreadable else None
     node = _claim(parent, call, match)
+    if match.row.place is not None and (strand := strands.of(parent, caller.task, caller.job)):
+        strand.called(node)
     attributes = step_attributes(call, match.row, node.path, attempt.digest)
     attributes.update(call.attributes)
     name = f"{step.span_prefix} {call.subject or step.id}"
@@ -252,6 +271,7 @@ def _start(frame: OpenFrame, call: Call, row: Start, cause: str | None) -> None:
             start.settings, start.reshaped, start.memo = row.settings, epoch, None
         start.kind, start.version = row.kind, row.version
         start.guarded, start.attempt, start.error = row.guarded, row.attempt, None
+        start.place = row.place
         if frame.node.keyed:
             start.digest, start.held = row.digest, None if start.held is None else row.held
             start.checks = identity.argument_checks(call.arguments.json)

@@ -7,6 +7,7 @@ outside a run each wrapper calls the original and does nothing else.
 
 from __future__ import annotations
 
+import asyncio
 import concurrent.futures
 import contextlib
 import functools
@@ -23,9 +24,10 @@ from weakref import WeakKeyDictionary, WeakSet
 import anyio.to_thread
 from opentelemetry import context
 
+from noetic_otel._core import strands
 from noetic_otel._core.attempt import TRY, Attempt, OpenFrame, Try
 from noetic_otel._core.interface import CURRENT, Frame
-from noetic_otel._steps.concurrency import is_cancellation, on_event_loop
+from noetic_otel._steps.concurrency import current_task, is_cancellation, on_event_loop
 from noetic_otel._steps.inherited import Lent
 from noetic_otel.errors import Halt
 
@@ -208,6 +210,16 @@ def current_job() -> Job | None:
     return job if frame.attempt is getattr(job.frame, "attempt", None) else None
 
 
+def _current_strand(frame: Frame) -> strands.Strand | None:
+    return strands.of(frame, current_task(), current_job())
+
+
+def current_place() -> int | None:
+    """Where the calling task or thread stands, unless it is its step's own."""
+    strand = (frame := CURRENT.peek()) and _current_strand(frame)
+    return strand.place if strand else None
+
+
 def abandoned(attempt: Attempt) -> Collection[Job]:
     crew = _crews.get(attempt)
     return list(crew.abandoned) if crew else ()
@@ -315,6 +327,7 @@ def _submit(submit: Any, pool: Any, function: Any, /, *args: Any, **kwargs: Any)
     if (frame := CURRENT.peek()) is None:
         return submit(pool, function, *args, **kwargs)
     job, waiting = Job(frame, pool), _crew_of(frame).queued
+    strands.give(job, strands.begin(frame, _current_strand(frame), function))
     waiting.add(job)
     try:
         future = submit(pool, functools.partial(job.run, function), *args, **kwargs)
@@ -339,8 +352,10 @@ def _in_order(yield_from_last: Any, finished: list[Any], *args: Any, **kwargs: A
 def _start(start: Any, thread: Any) -> None:
     frame = CURRENT.peek()
     if frame is not None and thread.ident is None and not _is_shared(thread):
-        loan = vars(thread)[_WORK] = Loan(Job(frame))
+        loan = vars(thread)[_WORK] = Loan(job := Job(frame))
         _crew_of(frame).starting.add(loan)
+        work = getattr(thread, "_target", None) or type(thread)
+        strands.give(job, strands.begin(frame, _current_strand(frame), work))
         run = thread.run
 
         def run_lent() -> None:
@@ -349,6 +364,14 @@ def _start(start: Any, thread: Any) -> None:
 
         thread.run = run_lent
     start(thread)
+
+
+@wrap(asyncio.BaseEventLoop, "create_task")
+def _create_task(create: Any, loop: Any, coro: Any, **options: Any) -> Any:
+    task = create(loop, coro, **options)
+    if (frame := CURRENT.peek()) is not None:
+        strands.give(task, strands.begin(frame, _current_strand(frame), coro))
+    return task
 
 
 def _is_shared(thread: threading.Thread) -> bool:
@@ -390,6 +413,8 @@ def _track(to_thread: Any) -> None:
         if not args or (frame := CURRENT.peek()) is None:
             return await run_sync(*args, **options)
         job = Job(frame)
+        # Its caller waits for it, and so lends it its place.
+        strands.give(job, _current_strand(frame))
 
         def work() -> Any:
             with _working(job):

@@ -14,13 +14,12 @@ from typing import Any
 
 from noetic_otel._core import CURRENT, Call, Frame
 from noetic_otel._integrations.histories import refusal, was_used_before
+from noetic_otel._integrations.rewritten_sessions import ALL, is_encrypted, is_rewritten, journalled
 from noetic_otel._steps.definition import Definition
 from noetic_otel._steps.signature import arguments_of
 from noetic_otel.errors import UsageError
 
 _LENGTH = Definition("session_length")
-_ALL = 2**31 - 1
-"""With no limit, a session applies the one in its settings."""
 
 
 class _View:
@@ -34,7 +33,7 @@ class _View:
         """All of the session's items, or ``None`` once this attempt has caught up."""
         if self._begun and self._seen is None:
             return None
-        items: list[Any] = await self._session.get_items(_ALL, **options)
+        items: list[Any] = await self._session.get_items(ALL, **options)
 
         async def length(_: Frame) -> int:
             return len(items)
@@ -104,11 +103,12 @@ def _hooked(run: Any) -> Any:
     @functools.wraps(run)
     def running(*args: Any, **options: Any) -> Any:
         session, frame = options.get("session"), CURRENT.get()
-        # These two rewrite their history, or keep it at OpenAI.
-        is_plain = not any(hasattr(session, name) for name in ("run_compaction", "_openai_client"))
         is_new = session is not None and not hasattr(session, "noetic_original")
-        if frame and not frame.is_proxy and is_new and is_plain:
-            options["session"] = _viewed(frame, session)
+        if frame and not frame.is_proxy and is_new:
+            if not is_rewritten(session):
+                options["session"] = _viewed(frame, session)
+            elif not is_encrypted(session):
+                options["session"] = journalled(frame, session)
         return run(*args, **options)
 
     return running

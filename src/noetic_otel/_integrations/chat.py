@@ -415,6 +415,12 @@ def _capture_news(frame: Frame, messages: Messages) -> None:
         frame.span.record.attributes[genai.MESSAGES_OMITTED] = known
 
 
+def texts_in(parts: Messages) -> list[str]:
+    """What a program may parse of a reply."""
+    found = [part.get("content", part.get("arguments")) for part in parts]
+    return [each if isinstance(each, str) else to_json(each) for each in found] or [""]
+
+
 def _label(text: object) -> str | None:
     return printable(text)[:200] if isinstance(text, str) and text else None
 

@@ -26,7 +26,7 @@ from langchain_core.messages import (
 from langchain_core.messages.ai import add_usage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 
-from noetic_otel._core import Frame
+from noetic_otel._core import Frame, reply_readers
 from noetic_otel._integrations import wire
 from noetic_otel._integrations.chat import (
     NOT_THE_QUESTION,
@@ -38,6 +38,7 @@ from noetic_otel._integrations.chat import (
     calling_frame,
     library_arguments,
     may_have_been_made,
+    texts_in,
     token_usage,
     was_made,
 )
@@ -150,7 +151,33 @@ def _subclass(base: Any, listed: tuple[tuple[str, Price], ...]) -> type:
             async for chunk in chunks:
                 yield chunk
 
-    members = {method.__name__: method for method in (invoke, ainvoke, stream, astream)}
+    def _generate_with_cache(
+        self: Any, messages: Any, stop: Any = None, run_manager: Any = None, **options: Any
+    ) -> Any:
+        """``generate`` and the older chains come here without passing ``invoke``."""
+        send = functools.partial(
+            base._generate_with_cache, self, messages, stop, run_manager, **options
+        )
+        asked, parent = options | {"generate": [stop]}, calling_frame()
+        if parent and (chat := _chat(parent, self, messages, asked, prices)):
+            with ours():
+                return _as_result(*chat.ask_sync(parent, _Result(), send))
+        return send()
+
+    async def _agenerate_with_cache(
+        self: Any, messages: Any, stop: Any = None, run_manager: Any = None, **options: Any
+    ) -> Any:
+        send = functools.partial(
+            base._agenerate_with_cache, self, messages, stop, run_manager, **options
+        )
+        asked, parent = options | {"generate": [stop]}, calling_frame()
+        if parent and (chat := _chat(parent, self, messages, asked, prices)):
+            with ours():
+                return _as_result(*await chat.ask(parent, _Result(), send))
+        return await send()
+
+    methods = invoke, ainvoke, stream, astream, _generate_with_cache, _agenerate_with_cache
+    members = {method.__name__: method for method in methods}
     for name in _SENDERS:
         # LangChain tells what a model can do by which of these it overrides.
         if (sender := getattr(base, name, None)) is not getattr(BaseChatModel, name, None):
@@ -307,4 +334,37 @@ class _Reply(Reply[Any]):
         return first + others if others else first
 
     def parts(self) -> list[dict[str, Any]]:
-        return list(_captured([message_chunk_to_message(self.stored())])[0]["parts"])
+        return _parts(self.stored())
+
+
+class _Result(_Reply):
+    """All of a ``generate``'s candidates."""
+
+    def read(self, piece: ChatResult) -> Sequence[TextDelta]:
+        self._result = piece
+        return super().read(piece.generations[0].message)
+
+    def stored(self) -> Any:
+        made = [(each.message, each.generation_info) for each in self._result.generations]
+        return made, self._result.llm_output
+
+    def parts(self) -> list[dict[str, Any]]:
+        return _parts(super().stored())
+
+
+def _as_result(answer: Any, live: bool) -> Any:
+    if live:
+        return answer
+    made = [ChatGeneration(message=said, generation_info=info) for said, info in answer[0]]
+    return ChatResult(generations=made, llm_output=answer[1])
+
+
+def _parts(message: AIMessage) -> list[dict[str, Any]]:
+    return list(_captured([message_chunk_to_message(message)])[0]["parts"])
+
+
+def _texts_of(stored: AIMessage) -> list[str]:
+    return [each["args"] or "" for each in stored.invalid_tool_calls] + texts_in(_parts(stored))
+
+
+reply_readers.append(_texts_of)

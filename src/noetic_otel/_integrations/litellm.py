@@ -147,7 +147,7 @@ class _Choice:
 
     def __init__(self, frame: Frame, given: dict[str, Any], targets: list[dict[str, Any]]) -> None:
         self._frame, self._given, self._targets = frame, given, targets
-        self._call = routes.name_of(frame, given)
+        self._call = routes.name_of(frame, given), routes.caller()
 
     def note(self, details: dict[str, Any]) -> None:
         """LiteLLM calls its ``logger_fn`` before each request for a chat, and some others."""
@@ -158,11 +158,11 @@ class _Choice:
     def memo(self, model: str) -> bytes | None:
         named = (each for each in self._targets if f"/{each.get('model')}".endswith(f"/{model}"))
         target = self._noted or next(named, None)
-        return routes.memo_of(self._call, routes.name_of(self._frame, target)) if target else None
+        return routes.memo_of(*self._call, routes.name_of(self._frame, target)) if target else None
 
     def as_before(self, *, is_routed: bool) -> dict[str, Any]:
         """The arguments that take the call straight to where it was answered."""
-        if (name := routes.recall(self._frame, self._call)) is None:
+        if (name := routes.recall(self._frame, *self._call)) is None:
             return {}
         target = next((t for t in self._targets if routes.name_of(self._frame, t) == name), None)
         if target is None or target is self._given:

@@ -20,7 +20,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 from pydantic_ai.settings import ModelSettings
 
 from noetic_otel._agent.content import result_part
-from noetic_otel._core import Frame
+from noetic_otel._core import Frame, reply_readers
 from noetic_otel._integrations import wire
 from noetic_otel._integrations.chat import (
     NOT_THE_QUESTION,
@@ -33,6 +33,7 @@ from noetic_otel._integrations.chat import (
     calling_frame,
     library_arguments,
     may_have_been_made,
+    texts_in,
     token_usage,
     was_made,
 )
@@ -211,7 +212,14 @@ class _Reply(Reply[Any]):
         return _dump([self._response])[0]
 
     def parts(self) -> list[dict[str, Any]]:
-        return [part for message in _captured([self._response]) for part in message["parts"]]
+        return _parts(self._response)
+
+
+def _parts(response: ModelResponse) -> list[dict[str, Any]]:
+    return [part for message in _captured([response]) for part in message["parts"]]
+
+
+reply_readers.append(lambda stored: texts_in(_parts(_load(stored))))
 
 
 def _dump(messages: list[ModelMessage]) -> Any:

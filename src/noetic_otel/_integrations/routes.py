@@ -6,14 +6,14 @@ the reply replays is still decided by the request itself.
 
 from __future__ import annotations
 
-import contextlib
+import itertools
 import json
 import threading
 from collections.abc import Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from noetic_otel._core import Frame, History
+from noetic_otel._core import Frame, History, current_place
 
 _MARK = b"route"
 # The others may hold a credential, or differ on a resume.
@@ -44,11 +44,16 @@ def _plain(value: Any) -> Any:
     return value if isinstance(value, str | int | float | None) else type(value).__name__
 
 
-def memo_of(call: bytes, deployment: bytes) -> bytes:
-    return b" ".join((_MARK, call, deployment))
+def caller() -> bytes:
+    """It tells equal calls of concurrent tasks and threads apart."""
+    return str(current_place()).encode()
 
 
-def recall(frame: Frame, call: bytes) -> bytes | None:
+def memo_of(call: bytes, caller: bytes, deployment: bytes) -> bytes:
+    return b" ".join((_MARK, call, caller, deployment))
+
+
+def recall(frame: Frame, call: bytes, caller: bytes) -> bytes | None:
     """Where an earlier attempt sent this call, if its reply is there to replay. Each goes once."""
     if frame.run.attempt == 1:
         return None
@@ -59,7 +64,7 @@ def recall(frame: Frame, call: bytes) -> bytes | None:
                 if (memo := row.memo or b"").startswith(_MARK):
                     known.setdefault(memo.split()[1], []).append(row)
         rows = known.get(call, [])
-        with contextlib.suppress(StopIteration):
-            rows.remove(row := next(each for each in rows if each.will_replay))
-            return (row.memo or b"").rpartition(b" ")[2]
-    return None
+        own = (row for row in rows if (row.memo or b"").split()[2] == caller)
+        if found := next((row for row in itertools.chain(own, rows) if row.will_replay), None):
+            rows.remove(found)
+    return (found.memo or b"").split()[3] if found else None

@@ -94,7 +94,8 @@ class Tree:
         reshaped = None
         # A row of format 1 does not say what its call held, and so matches whatever this one does.
         rows = (by_digest.get((call.digest, held), ()) for held in (None, call.held))
-        for node in (node for found in rows for node in reversed(found)):
+        equal = (node for found in rows for node in reversed(found))
+        for node in _own_first(equal, call.place):
             start = node.start
             assert start is not None
             if foreign and node.source in foreign:
@@ -372,6 +373,16 @@ def _offer(node: Node) -> list[Node] | None:
     rows = by_digest.setdefault((start.digest, start.held), [])
     rows.append(node)
     return rows
+
+
+def _own_first(nodes: Iterable[Node], place: int | None) -> Iterator[Node]:
+    others = []
+    for node in nodes:
+        if node.start is not None and node.start.place == place:
+            yield node
+        else:
+            others.append(node)
+    yield from others
 
 
 def _is_taken_up(node: Node) -> bool:

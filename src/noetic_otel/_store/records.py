@@ -217,6 +217,10 @@ class Start(Struct, array_like=True, gc=False):
     """What it last failed with. No resume reads it, but the rehearsal of a completed run does."""
     failed_at: float = 0.0
     """When it last failed, so that its stored error comes in the same order among other calls."""
+    place: int | None = None
+    """Where the task or thread that called it stood, if that was not its parent's own."""
+    unparsed_in: int = 0
+    """The latest attempt that failed to parse a reply at or under it, whose value is then stale."""
 
 
 class Tally(Struct, frozen=True, array_like=True, gc=False):

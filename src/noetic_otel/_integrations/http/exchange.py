@@ -9,7 +9,9 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from noetic_otel._integrations.chat import Reply, ReplyFailed
+from noetic_otel._core import reply_readers
+from noetic_otel._integrations.chat import Reply, ReplyFailed, texts_in
+from noetic_otel._integrations.http import replies
 from noetic_otel._integrations.http.framing import Chunks, Frames, Lines, payload_of
 from noetic_otel._integrations.http.questions import Question, drop_credentials
 from noetic_otel._integrations.http.replies import Json, document
@@ -109,6 +111,9 @@ class HttpReply(Reply[bytes]):
         return self.done if self._format.has_last_event else self.closing
 
     def stored(self) -> Json:
+        return self._response() | {"format": type(self._format).__name__}
+
+    def _response(self) -> Json:
         pieces = self._pieces
         if self._question.held_credentials:
             pieces = [_without_credentials(piece) for piece in pieces]
@@ -134,6 +139,19 @@ def stored_response(status: int, headers: Mapping[str, str], body: str | bytes) 
 def body_of(stored: Json) -> bytes:
     body: Any = stored["body"]
     return body.encode() if isinstance(body, str) else zlib.decompress(body)
+
+
+def _texts_of(stored: Json) -> list[str]:
+    format, streams = getattr(replies, stored["format"]), not isinstance(stored["body"], str)
+    reply = HttpReply(Question(format, "", None, streams, {}, {}, held_credentials=False))
+    reply.open(stored["status"], stored["headers"])
+    body = body_of(stored)
+    for piece in [*reply.framing.feed(body), *reply.framing.rest()] if reply.framing else [body]:
+        reply.read(piece)
+    return texts_in(reply.parts())
+
+
+reply_readers.append(_texts_of)
 
 
 def _without_credentials(piece: bytes) -> bytes:

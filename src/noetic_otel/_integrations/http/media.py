@@ -48,6 +48,12 @@ class Video(Work):
     output_type = "video"
 
 
+class Job(Work):
+    """A batch, or a model's tuning. What it will spend is not known here."""
+
+    operation = "create_job"
+
+
 class Speech(Work):
     output_type = "speech"
     may_be_plain = True

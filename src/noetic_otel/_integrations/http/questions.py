@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -38,6 +39,10 @@ _ENDPOINTS: list[tuple[re.Pattern[str], type[Format], str]] = [
         (r":(?P<name>streamRawPredict)", replies.Completions, "gcp.vertex_ai"),
         (r":(?P<name>predict|rawPredict|synthesize)", media.Work, "gcp.vertex_ai"),
         (r":(?P<name>rank)", media.Ranking, "gcp.vertex_ai"),
+        (r"/(v1|openai)/(?P<name>batches|fine_tuning/jobs)", media.Job, "openai"),
+        (r"/v1/(?P<name>messages/batches)", media.Job, "anthropic"),
+        (r":(?P<name>batchGenerateContent|asyncBatchEmbedContent)", media.Job, "gcp.gemini"),
+        (r"/(?P<name>batchPredictionJobs|tuningJobs)", media.Job, "gcp.vertex_ai"),
     )
 ]
 _NAMED_IN_PATH = re.compile(
@@ -103,7 +108,9 @@ def is_model_call(path: str) -> bool:
 
 def drop_credentials(body: Json) -> bool:
     """Those for a gateway, or for the MCP servers that the provider is to call. Say if any were."""
-    holders = [body, *_listed(body.get("tools")), *_listed(body.get("mcp_servers"))]
+    bodies = [body, *_listed([each.get("params") for each in _listed(body.get("requests"))])]
+    tools = [_listed(each.get(name)) for each in bodies for name in ("tools", "mcp_servers")]
+    holders = itertools.chain(bodies, *tools)
     return any([holder.pop(name, None) for holder in holders for name in _CREDENTIALS])  # noqa: C419
 
 

@@ -18,6 +18,7 @@ from noetic_otel._integrations.http import replies
 from noetic_otel._integrations.http.exchange import HttpReply, body_of
 from noetic_otel._integrations.http.framing import Chunks
 from noetic_otel._integrations.http.questions import is_model_call, question_of
+from noetic_otel._integrations.http.uploads import Upload, is_upload
 from noetic_otel._steps.signature import Arguments, arguments_of
 from noetic_otel.errors import UsageError
 
@@ -46,6 +47,8 @@ class Transport:
 
     def handle_request(self, request: Any) -> Any:
         parent = _parent_for(request)
+        if parent and is_upload(request):
+            return Upload(self._library, self._inner, request).send(parent)
         call = self._call(parent, request, request.read()) if parent else None
         if parent is None or call is None:
             return self._inner.handle_request(request)
@@ -71,6 +74,8 @@ class Transport:
 
     async def handle_async_request(self, request: Any) -> Any:
         parent = _parent_for(request)
+        if parent and is_upload(request):
+            return await Upload(self._library, self._inner, request).send_async(parent)
         call = self._call(parent, request, await request.aread()) if parent else None
         if parent is None or call is None:
             return await self._inner.handle_async_request(request)
@@ -135,7 +140,9 @@ def _unretried(request: Any) -> Iterator[None]:
 
 
 def _parent_for(request: Any) -> Frame | None:
-    return calling_frame() if request.method == "POST" and is_model_call(request.url.path) else None
+    if request.method == "POST" and (is_model_call(request.url.path) or is_upload(request)):
+        return calling_frame()
+    return None
 
 
 @dataclass
