@@ -194,8 +194,10 @@ def test_an_endless_wait_warns_once_and_a_cancelled_one_consumes_nothing(each):
 
     @root
     async def main():
-        with anyio.move_on_after(0.02):
-            await jobs.recv(timeout=0)
+        async with anyio.create_task_group() as group:
+            group.start_soon(lambda: jobs.recv(timeout=0))
+            await anyio.wait_all_tasks_blocked()
+            group.cancel_scope.cancel()
         with pytest.raises(UsageError, match="INVALID_CHANNEL_TIMEOUT"):
             await jobs.recv(timeout=-1)
         await jobs.send(1)

@@ -5,8 +5,9 @@ import asyncio
 import anyio
 import pytest
 
-from noetic_otel import channel, current_run, sleep, spawn, step
+from noetic_otel import RunFailure, channel, current_run, parallel, sleep, spawn, step
 from noetic_otel._core import cuts
+from noetic_otel._store.records import LogLine
 from tests.support.processes import wait_until
 from tests.waits.conftest import DAY
 
@@ -230,3 +231,91 @@ def test_followers_hear_each_report_once(fleet, clock):
             clock.ahead += 100
         fleet.reaches("completed")
         assert anyio.run(heard) == [0, 1, 2]
+
+
+jobs = channel("jobs", external=True, shared=True)
+rush = channel("rush", external=True, shared=True)
+latest = channel("latest", mode="value", external=True, shared=True)
+
+
+def through_an_outage(fleet, root, meanwhile):
+    submitted = fleet.runtime.submit(root, run_id="r")
+    with fleet.working(root):
+        fleet.reaches("waiting")
+    meanwhile()
+    with fleet.working(root):
+        return submitted.result_sync(timeout=60)
+
+
+@pytest.mark.parametrize("shared", [jobs, latest], ids=["queue", "value"])
+@pytest.mark.parametrize("days", [0, 2])
+def test_a_shared_message_is_received_only_if_it_was_sent_in_time(fleet, clock, shared, days):
+    @step
+    async def root():
+        try:
+            return await shared.recv(timeout=DAY), None
+        except RunFailure:
+            return "too late", shared.try_recv()
+
+    def send():
+        clock.ahead += days * DAY
+        shared.handle(fleet.runtime).send("job")
+        clock.ahead += 2 * DAY
+
+    assert through_an_outage(fleet, root, send) == (("too late", "job") if days else ("job", None))
+
+
+@pytest.mark.parametrize("rival", ["timer", "shared", "external"])
+def test_a_late_message_loses_its_race_and_stays_on_the_channel(fleet, clock, rival):
+    @step
+    async def job(_):
+        return await jobs.recv(timeout=0)
+
+    @step
+    async def first(_):
+        if rival == "timer":
+            await sleep(DAY)
+            return "first"
+        return await (rush if rival == "shared" else hook).recv(timeout=0)
+
+    race = parallel("race", [job, first], mode="race")
+
+    @step
+    async def root():
+        return await race(None), jobs.try_recv()
+
+    def send():
+        rush.handle(fleet.runtime).send("first")
+        hook.handle(fleet.runtime, "r").send("first")
+        clock.ahead += 2 * DAY
+        jobs.handle(fleet.runtime).send("late")
+
+    assert through_an_outage(fleet, root, send) == ("first", "late")
+
+
+@pytest.mark.parametrize("source", [jobs, hook], ids=["shared", "external"])
+def test_the_default_timeout_is_raised_again_after_a_wait(fleet, clock, monkeypatch, source):
+    monkeypatch.setattr("noetic_otel._channels.channel._DEFAULT_SECONDS", 0.01)
+
+    @step
+    async def root():
+        try:
+            seen.append(await source.recv())
+        except RunFailure:
+            seen.append("too late")
+        await sleep(DAY)
+        return seen[-1]
+
+    def send():
+        source.handle(fleet.runtime, "r").send("late")
+
+    assert wake_twice(fleet, clock, root, send) == "too late"
+
+
+def test_a_shared_message_of_format_1_is_in_time_for_any_deadline(runtime):
+    @step
+    async def root():
+        return await jobs.recv(timeout=1e-6)
+
+    runtime._store.append_log([LogLine("shared:queue:jobs", 0, b'+"old"')])
+    assert runtime.run_sync(root) == "old"

@@ -101,13 +101,13 @@ class Channel(Declaration, Generic[T]):
             with frame.attempt.memory:
                 mailbox.note_consumer(frame)
         wait = functools.partial(self._receive, frame, mailbox, limit, taken)
+        timed_out = functools.partial(self._timeout, frame, "recv", limit)
         if not (self.external or self.shared):
             await wait(None)
         elif timeout is not None:
-            timed_out = functools.partial(self._timeout, frame, "recv", limit)
             await wait_until(frame, "message", self.name, Limit(limit), wait, timed_out)
         else:
-            async with cuts.as_before(frame, f"recv {self.name}"):
+            async with cuts.as_before(frame, f"recv {self.name}", timed_out):
                 await wait(None)
         return self._as_before(frame, taken)[0] if self.mode == "value" else taken[0]
 
@@ -131,10 +131,10 @@ class Channel(Declaration, Generic[T]):
                 return True
 
             async def arrival() -> float | None:
+                if self._taken_earlier(frame):
+                    return 0.0
                 with frame.attempt.memory:
-                    if self.shared:
-                        # Another process may take it first, so to see one is to take it.
-                        return 0.0 if take() else None
+                    mailbox.catch_up()
                     envelope = mailbox.peek(signal)
                 if envelope is None:
                     return None
@@ -143,9 +143,9 @@ class Channel(Declaration, Generic[T]):
             waiting.log = mailbox.log
             if self.shared:
                 waiting.look_again = functools.partial(_look_again, frame, mailbox)
-            # A full queue may drop the message before it is taken.
+            # A full queue may drop the message before it is taken, or another process take it.
             while await waiting.until(signal, arrival, port_of(frame.attempt).pull):
-                if taken or take():
+                if take(waiting.latest):
                     return True
         return False
 
@@ -202,24 +202,35 @@ class Channel(Declaration, Generic[T]):
         return lagging is not None
 
     def _take(
-        self, frame: OpenFrame, mailbox: Mailbox, turn: Signal | None, taken: list[T]
+        self,
+        frame: OpenFrame,
+        mailbox: Mailbox,
+        turn: Signal | None,
+        taken: list[T],
+        sent_by: float = math.inf,
     ) -> bool:
-        attempt = frame.attempt
-        keeps = self.shared and self.mode == "queue"
-        # What earlier attempts took from a shared queue is theirs to take again, and comes first.
-        own = port_of(attempt).bind(TAKEN + self.name, "queue", self.capacity) if keeps else None
+        own = self._taken_earlier(frame)
 
         def take() -> bool:
-            if (envelope := mailbox.peek(turn)) is not None:
-                taken.append(mailbox.take(envelope, frame))
-                mailbox.wake()
-            return envelope is not None
+            envelope = mailbox.peek(turn)
+            if envelope is None or (self.mode == "queue" and envelope.sent_at > sent_by):
+                return False
+            taken.append(mailbox.take(envelope, frame))
+            mailbox.wake()
+            return True
 
-        with attempt.memory:
+        with frame.attempt.memory:
             if own is not None and own.envelopes:
                 taken.append(own.take(own.envelopes[0], frame))
                 return True
             return mailbox.alone(take)
+
+    def _taken_earlier(self, frame: OpenFrame) -> Mailbox | None:
+        """What earlier attempts took from a shared queue is theirs again, and comes first."""
+        if not (self.shared and self.mode == "queue"):
+            return None
+        own = port_of(frame.attempt).bind(TAKEN + self.name, "queue", self.capacity)
+        return own if own.envelopes else None
 
     async def _listen(
         self,

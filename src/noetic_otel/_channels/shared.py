@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
+from noetic_otel import _clock as clock
 from noetic_otel._channels.mailbox import Envelope, Mailbox
 from noetic_otel._core.attempt import TRY, Attempt, OpenFrame
 from noetic_otel._ledger.identity import fingerprint
@@ -25,6 +26,8 @@ T = TypeVar("T")
 TAKEN = "\ttaken from "
 """Before a shared queue's name, names the run's own copy of what it took. No channel can clash."""
 _SENT, _TOOK = b"+", b"-"
+_SENT_AT = b"@"
+"""Begins a send that has its time, which those of format 1 lack."""
 _SKIP_LINES = 256
 
 
@@ -68,6 +71,13 @@ class SharedActivity:
         return self._made.setdefault(tried if tried and tried.frame is frame else frame, Counter())
 
 
+def _send_in(line: LogLine) -> tuple[float, bytes]:
+    if not line.data.startswith(_SENT_AT):
+        return 0.0, line.data[1:]
+    sent_at, _, encoded = line.data[1:].partition(b" ")
+    return float(sent_at), encoded
+
+
 class SharedMailbox(Mailbox):
     """Its envelopes mirror the log, but for those that have no encoding."""
 
@@ -92,7 +102,10 @@ class SharedMailbox(Mailbox):
                     self._remove(envelope)
                     self.wake()
             elif line.seq not in gone and (self.mode == "queue" or line is lines[-1]):
-                self._hold(self.stored_envelope(line.seq, line.data[1:]), line.seq)
+                sent_at, encoded = _send_in(line)
+                self._hold(self.stored_envelope(line.seq, encoded), line.seq, sent_at)
+            elif line.seq == 0:
+                self.first_sent_at = _send_in(line)[0]
             self._length = line.seq + 1
         return bool(lines)
 
@@ -117,14 +130,15 @@ class SharedMailbox(Mailbox):
         if envelope.encoded is None:
             return self.put(envelope)
         mark = self._mark(envelope, frame) if frame else b""
-        self._append(_SENT + envelope.encoded, frame, _SENT + mark)
+        now = clock.now()
+        self._append(b"%s%r %s" % (_SENT_AT, now, envelope.encoded), frame, _SENT + mark)
         if frame is not None:
             activity = activity_of(frame.attempt)
             activity.made_by(frame)[mark] += 1
             # Within an attempt, only a new try comes to the same send again.
             if TRY.get() is not None:
                 activity.sent[mark] += 1
-        self._hold(envelope, self._length - 1)
+        self._hold(envelope, self._length - 1, now)
         return 0
 
     def _claim(self, envelope: Envelope, frame: OpenFrame | None) -> None:
@@ -139,7 +153,10 @@ class SharedMailbox(Mailbox):
     def _mark(self, envelope: Envelope, frame: OpenFrame) -> bytes:
         return fingerprint(ascii((frame.node.path, self._log, envelope.encoded)).encode())
 
-    def _hold(self, envelope: Envelope, place: int) -> None:
+    def _hold(self, envelope: Envelope, place: int, sent_at: float) -> None:
+        envelope.sent_at = sent_at
+        if place == 0:
+            self.first_sent_at = sent_at
         if self.mode == "value":
             self._live.clear()
         self._live[place], envelope.place = envelope, place
@@ -154,7 +171,7 @@ class SharedMailbox(Mailbox):
         activity = activity_of(frame.attempt) if frame else None
         lines = [LogLine(self._log, self._length, data)]
         lines += [activity.line(own)] if activity else []
-        if data.startswith(_SENT) and isinstance(self._store, SqlStore):
+        if data.startswith(_SENT_AT) and isinstance(self._store, SqlStore):
             self._store.append_log(lines, wakes=self._log)
         else:
             self._store.append_log(lines)

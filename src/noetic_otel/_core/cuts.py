@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Callable, Collection
 
 import anyio
 import msgspec
@@ -20,11 +20,14 @@ from noetic_otel._core.wait_book import Key
 from noetic_otel._ledger.node import Node
 from noetic_otel._steps.concurrency import Signal, is_cancellation
 from noetic_otel._store.records import LogLine
+from noetic_otel.errors import RunFailure
 
 MARGIN_SECONDS = 1.0
 _LONGEST_LEAD_SECONDS = 300.0
 """How long before a call the timer that cut it short is taken to have been set, at most."""
 _MOST_UNSTORED, _MOST_ERRORS = 1000, 100
+_TIMED_OUT = -1.0
+"""In place of a duration: the wait ran out by itself, and need not be sat out again."""
 
 
 def is_in_schedule(frame: OpenFrame) -> bool:
@@ -54,10 +57,14 @@ def _store(attempt: Attempt, cuts: list[tuple[Key, float]]) -> None:
 
 def note(frame: OpenFrame, key: Key, began: float, error: BaseException) -> None:
     """A call that began then has raised this."""
+    if is_cancellation(error) and not frame.is_cancelled_by_us:
+        age = (frame.attempt.transaction.now() - frame.attempt.span.record.start_ns) / 1e9
+        _note(frame, key, min(age, time.monotonic() - began + _LONGEST_LEAD_SECONDS), error)
+
+
+def _note(frame: OpenFrame, key: Key, seconds: float, error: BaseException) -> None:
     attempt, book = frame.attempt, frame.attempt.waits.cuts
-    if not is_cancellation(error) or attempt.stopped is not None or frame.is_cancelled_by_us:
-        return
-    if is_in_schedule(frame):
+    if attempt.stopped is not None or is_in_schedule(frame):
         return
     with attempt.transaction:
         book.errors[key] = error
@@ -66,8 +73,7 @@ def note(frame: OpenFrame, key: Key, began: float, error: BaseException) -> None
         if book.stored.get(key):
             _set_apart(attempt, frame.node, key)
         elif len(book.new) < _MOST_UNSTORED:
-            age = (attempt.transaction.now() - attempt.span.record.start_ns) / 1e9
-            book.new[key] = frame.node, min(age, time.monotonic() - began + _LONGEST_LEAD_SECONDS)
+            book.new[key] = frame.node, seconds
 
 
 def keep(attempt: Attempt) -> None:
@@ -105,16 +111,24 @@ async def linger(frame: OpenFrame, began: float, seconds: float) -> None:
 
 
 @contextlib.asynccontextmanager
-async def as_before(frame: OpenFrame, subject: str) -> AsyncIterator[None]:
-    """Around a wait of the frame's that has no row."""
+async def as_before(
+    frame: OpenFrame, subject: str, timeout: Callable[[], RunFailure]
+) -> AsyncIterator[None]:
+    """Around a wait of the frame's that has no row, and that raises ``timeout`` if it runs out."""
     book, place, began = frame.attempt.waits.cuts, f"{frame.path} {subject}", time.monotonic()
     if not is_in_schedule(frame):
         book.visits[place] += 1
     key = place, book.visits[place]
     try:
-        if seconds := book.stored.get(key):
+        if (seconds := book.stored.get(key)) == _TIMED_OUT:
+            raise timeout()
+        if seconds:
             await linger(frame, began, seconds)
         yield
+    except RunFailure as error:
+        if error.kind == timeout().kind:
+            _note(frame, key, _TIMED_OUT, error)
+        raise
     except BaseException as error:
         note(frame, key, began, error)
         raise

@@ -53,6 +53,11 @@ class OpenWait(ListedWait):
     ended_by: str | None = None
     ended_at = 0.0
 
+    @property
+    def latest(self) -> float:
+        """The last moment at which a message is in time."""
+        return math.inf if self.wait.until is None or self.accepts_late else self.wait.until
+
     async def until(
         self,
         signal: Signal,
@@ -68,8 +73,7 @@ class OpenWait(ListedWait):
         with frame.waiting(signal), self._listed():
             while True:
                 left, sent_at = self.left, await arrival() if arrival else None
-                deadline = math.inf if self.wait.until is None else self.wait.until
-                arrived = sent_at is not None and (sent_at <= deadline or self.accepts_late)
+                arrived = sent_at is not None and sent_at <= self.latest
                 if not arrived and left <= 0 and refresh is not None:
                     await frame.offload(refresh)
                     refresh = None
@@ -77,7 +81,7 @@ class OpenWait(ListedWait):
                 if arrived or left <= 0:
                     if in_turn or len(frame.run.waits) < 2:
                         return self._end(arrived)
-                    await take_turn(frame, None, (sent_at or 0.0) if arrived else deadline)
+                    await take_turn(frame, None, (sent_at if arrived else self.wait.until) or 0.0)
                     await anyio.sleep(self._delay(sent_at if arrived else None))
                     in_turn = True
                     continue
