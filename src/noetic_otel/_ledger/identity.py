@@ -42,14 +42,18 @@ class Digester:
 
 def split_arguments(json: bytes) -> dict[str, bytes]:
     """Each argument's own JSON; or nothing, if this is only the start of a description."""
+    return {name: bytes(value) for name, value in _views(json).items()}
+
+
+def _views(json: bytes) -> dict[str, msgspec.Raw]:
     try:
-        return {name: bytes(value) for name, value in _by_name(json).items()}
+        return _by_name(json)
     except (msgspec.DecodeError, RecursionError):
         return {}
 
 
 def argument_checks(json: bytes) -> dict[str, int]:
-    return {name: crc32(value) for name, value in split_arguments(json).items()}
+    return {name: crc32(value) for name, value in _views(json).items()}
 
 
 def escape(name: str) -> str:
