@@ -57,6 +57,17 @@ def test_a_delayed_run_starts_at_its_time_whatever_is_sent_to_it(fleet, clock, w
     clock.ahead = 11 * HOUR
     work(fleet.runtime, listen)
     assert handle.result_sync(0) == "early"
+    (waited,) = (span.attributes for span in fleet.spans("wait start"))
+    assert waited[attrs.WAIT_UNTIL] - waited[attrs.WAIT_SINCE] == pytest.approx(9 * HOUR, 0.01)
+    assert fleet.audit() == ("clean", [])
+
+
+def test_the_index_says_when_a_delayed_run_starts(tmp_path):
+    with Runtime(store := tmp_path / "runs.db") as runtime:
+        runtime.submit(listen, at=(moment := datetime(2199, 1, 31, 9, tzinfo=UTC)))
+    query = "SELECT waiting_for, epoch_us(waiting_until) // 1000000 AS until FROM runs"
+    rows = command("sql", query, "--store", store, "--json").json
+    assert rows == [{"waiting_for": "start", "until": moment.timestamp()}]
 
 
 def test_a_delayed_run_can_be_cancelled_or_brought_forward(fleet):

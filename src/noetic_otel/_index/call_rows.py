@@ -164,9 +164,11 @@ def add_requests(made: RunRows) -> dict[str, int]:
     return asked_at
 
 
-def waiting(made: RunRows, asked_at: dict[str, int]) -> Row:
+def waiting(made: RunRows, asked_at: dict[str, int], starts_at: float | None) -> Row:
     """What the run has waited for longest, on what, since when and until when."""
     run = made.run
+    if run.status == "scheduled" and starts_at is not None:
+        return "start", None, run.start_ns, round(starts_at * 1e6) * 1000
     if run.attempts and run.status in ("paused", "waiting", "running"):
         for stop in stops(run, run.through_attempt, run.end_ns):
             if wait := stop.wait:

@@ -49,7 +49,8 @@ class StoreFeed:
             if run.status != traced.status:
                 # An operator has cancelled it, or queued it again.
                 run = replace(run, end_ns=max(run.end_ns, int(row.updated_at * 1e9)))
-            add_run(rows, key := run_key(run), run, revision.key, with_content=self.content)
+            key = run_key(run)
+            add_run(rows, key, run, revision.key, with_content=self.content, starts_at=row.wake_at)
             due = database.due(len(spans), pace)
             rows[schema.ORIGINS.name].append((key, row.run_id, revision.mark, revision.key, due))
         with connection.transaction():

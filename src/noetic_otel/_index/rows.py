@@ -45,14 +45,24 @@ def run_key(run: Run, ordinal: int = 0) -> str:
     return f"{seconds:08x}{hashlib.blake2b(name, digest_size=8).hexdigest()}"
 
 
-def add_run(rows: Rows, key: str, run: Run, place: int, *, with_content: bool) -> None:
-    """``place`` orders the run in lists."""
+def add_run(
+    rows: Rows,
+    key: str,
+    run: Run,
+    place: int,
+    *,
+    with_content: bool,
+    starts_at: float | None = None,
+) -> None:
+    """``place`` orders the run in lists. Only its store knows when a scheduled run starts."""
     audit, troubles = audit_run(run), find_troubles(run)
-    _add_rows(RunRows(rows, key, run, audit), troubles, with_content)
+    _add_rows(RunRows(rows, key, run, audit), troubles, with_content, starts_at)
     rows[schema.FACTS.name].append((key, place, *facts.encode(run, audit, troubles)))
 
 
-def _add_rows(made: RunRows, troubles: list[Trouble], with_content: bool) -> None:
+def _add_rows(
+    made: RunRows, troubles: list[Trouble], with_content: bool, starts_at: float | None
+) -> None:
     run, rows = made.run, made.rows
     by_table = {
         schema.ATTEMPTS.name: list(_attempt_rows(made)),
@@ -85,7 +95,7 @@ def _add_rows(made: RunRows, troubles: list[Trouble], with_content: bool) -> Non
             text(span.attributes, attrs.PARENT_RUN) or None,
             span.trace_id or None,
             error_type(span),
-            *call_rows.waiting(made, call_rows.add_requests(made)),
+            *call_rows.waiting(made, call_rows.add_requests(made), starts_at),
             len(run.nodes),
             sum(attempt.executed for attempt in run.attempts),
             sum(attempt.replayed for attempt in run.attempts),

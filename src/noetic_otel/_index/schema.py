@@ -110,11 +110,11 @@ RUNS: Final = _table(
     (
         "waiting_for",
         TEXT,
-        "What it waits for: `approval`, `uncertain`, `timer`, `message` or `child`.",
+        "What it waits for: `approval`, `uncertain`, `timer`, `message`, `child` or `start`.",
     ),
     ("waiting_on", TEXT, "The request's id, the channel, or the child's run id."),
     ("waiting_since", TIME, "When the wait began."),
-    ("waiting_until", TIME, "When the wait ends by itself, if the trace says."),
+    ("waiting_until", TIME, "When the wait ends by itself, if it does."),
     ("spans", INT, "How many spans it has."),
     ("executed", INT, "Steps whose body ran."),
     ("replayed", INT, "Steps served from the ledger."),

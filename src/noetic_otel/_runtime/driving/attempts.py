@@ -11,6 +11,7 @@ from typing import Any, cast
 
 from msgspec.structs import replace
 
+from noetic_otel import _clock as clock
 from noetic_otel._channels.port import port_of
 from noetic_otel._conventions import attrs, digests, failures, labels, names
 from noetic_otel._conventions.span import Attributes, Link
@@ -20,7 +21,7 @@ from noetic_otel._core.deadlines import forget_timeouts
 from noetic_otel._core.ledger_spans import note_drops, total_attributes
 from noetic_otel._core.local_frame import LocalFrame
 from noetic_otel._core.placement import PLACE
-from noetic_otel._core.waits import prepare_to_wake
+from noetic_otel._core.waits import prepare_to_wake, wait_attributes
 from noetic_otel._ledger import values
 from noetic_otel._ledger.exposure import Exposure, LedgerStats, stats_of
 from noetic_otel._ledger.retention import LARGEST_ENTRY
@@ -32,7 +33,7 @@ from noetic_otel._runtime.motion import moving
 from noetic_otel._steps.concurrency import current_task
 from noetic_otel._steps.policy import Budget
 from noetic_otel._store.protocol import Writer
-from noetic_otel._store.records import Decision, Run, RunStatus, Snapshot, Tally
+from noetic_otel._store.records import Decision, Run, RunStatus, Snapshot, Tally, Wait
 from noetic_otel._telemetry.failures import chain_of, facts
 from noetic_otel.errors import Halt, RunFailure, RunPaused, StoreError, StoreUnavailable, kind_of
 
@@ -99,6 +100,8 @@ def _open(engine: Engine, writer: Writer, run: Run, budget: Budget | None) -> At
             "Entry %d of run %r is corrupt; its step will run again.", stored.seq, run.run_id
         )
     note_drops(start, "corrupt", ledger.unreadable, transaction)
+    if first:
+        _trace_delayed_start(attempt)
     transaction.save_run(engine.export.resource)
     if completed:
         return attempt
@@ -112,6 +115,16 @@ def _open(engine: Engine, writer: Writer, run: Run, budget: Budget | None) -> At
         span.record.attributes[attrs.PARKED] = True
         attempt.stop(_parked(run), "failed")
     return attempt
+
+
+def _trace_delayed_start(attempt: Attempt) -> None:
+    """A run has no spans before its first attempt, which therefore tells of this wait."""
+    run, now = attempt.run, clock.now()
+    if run.wake_at is not None and run.wake_at <= now:
+        found = wait_attributes(Wait("timer", None, run.created_at, run.wake_at))
+        found[attrs.WAIT_SECONDS] = max(0.0, now - run.created_at)
+        found[attrs.WAIT_ENDED_BY] = "deadline"
+        attempt.transaction.add_span(attempt.span, f"{names.WAIT} start", found)
 
 
 def _parked(run: Run) -> RunFailure:
