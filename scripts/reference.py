@@ -41,6 +41,7 @@ PUBLIC_MODULES = [
     "noetic_otel.conventions.span",
     "noetic_otel.store",
     "noetic_otel.store.move",
+    "noetic_otel.store.records",
     "noetic_otel.testing",
     "noetic_otel.testing.store_conformance",
 ]

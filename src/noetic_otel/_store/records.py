@@ -46,6 +46,8 @@ class Wait(Struct, frozen=True, array_like=True):
 
 
 class Run(Struct, array_like=True):
+    """A run's own row: its root step, arguments, status and result."""
+
     run_id: str
     name: str
     arguments_digest: str
@@ -158,6 +160,7 @@ class Entry(Struct, array_like=True, gc=False):
 
     @property
     def size(self) -> int:
+        """The bytes that count against ``max_entry_bytes``."""
         return len(self.output) + len(self.effects)
 
 
@@ -233,6 +236,8 @@ class Tally(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Decision(Struct, frozen=True, array_like=True):
+    """The answer to a request, with who gave it and when."""
+
     answer: Answer
     by: str
     at: float
