@@ -1,10 +1,12 @@
 """A detached child that something other than its parent carries on."""
 
 import pytest
+from msgspec.structs import replace
 
 from noetic_otel import RunFailure, RunPaused, UsageError, Worker, spawn, step
 from noetic_otel._flow.detached import _threads
 from noetic_otel._runtime.roster import untaken_runs
+from noetic_otel._store.records import Commit
 from noetic_otel.agent import Deny, invoke_tool, tool
 from noetic_otel.agent.context import Layer
 from tests.support.processes import wait_until
@@ -28,16 +30,26 @@ async def guarded_child(_):
         return failure.kind
 
 
-@pytest.fixture
-def child(runtime):
+def forget_spawn(store, run_id):
+    writer = store.acquire(run_id)
+    writer.commit(Commit(replace(store.get_run(run_id), spawn_id=None, layer_ids=None)))
+    writer.release()
+
+
+@pytest.fixture(params=["format 2", "format 1", "format 1, with no parent"])
+def child(runtime, request):
     """Its parent is over, and it has been approved."""
     start = spawn.detached("start_guarded", guarded_child, context=[guard])
     run_id = runtime.run_sync(start, "work").id
     wait_until(lambda: not any(run_id in threads for threads in _threads.values()))
+    if request.param != "format 2":
+        forget_spawn(runtime._store, run_id)
+    if request.param.endswith("no parent"):
+        runtime.clear(runtime._store.get_run(run_id).parent_run)
     with pytest.raises(RunPaused):
         runtime.resume_sync(run_id)
     runtime.approve(runtime.pending(run_id)[0].id)
-    return run_id
+    yield run_id
 
 
 def test_a_worker_gives_it_its_layers(runtime, child):
@@ -53,8 +65,13 @@ def test_a_resume_gives_it_its_layers_and_a_bare_call_is_refused(runtime, child)
 
 
 @pytest.mark.parametrize(
-    ("build", "reason"),
-    [(spawn, "needs the spawn 'start_guarded'"), (spawn.detached, "lacks here: guard")],
+    ("child", "build", "reason"),
+    [
+        ("format 2", spawn, "needs the spawn 'start_guarded'"),
+        ("format 1", spawn, "needs the spawn 'start_guarded'"),
+        ("format 2", spawn.detached, "lacks here: guard"),
+    ],
+    indirect=["child"],
 )
 def test_it_is_left_alone_where_its_layers_are_not(runtime, child, build, reason):
     _today = build("start_guarded", guarded_child)

@@ -241,8 +241,7 @@ def _enrol(
     run.history_lost, run.caps = parent.history_lost, parent.caps
     run.baggage = current_baggage()
     run.parent_span = frame.span.record.trace_id, frame.span.record.span_id
-    if not launch.is_plain:
-        run.spawn_id, run.layer_ids = frame.step_id, launch.layer_ids
+    run.spawn_id, run.layer_ids = None if launch.is_plain else frame.step_id, launch.layer_ids
     # Only a worker's claim keeps to a limit, but a worker may lack the spawn that has its layers.
     service = frame_service(frame)
     run.submitted = launch.is_plain and service is not None and run.name in service.limited

@@ -325,7 +325,8 @@ class Worker:
                 "Give the two steps different ids.",
             )
         step, args, run = call_of(self._engine, run, step)
-        root = launched(run, step)
+        shield = Shield(run.parent_run is not None)
+        root = await shield.call(launched, self._engine.store, run, step)
         return lambda drive: drive(root, args, run, None)
 
     async def _refuse(self, run_id: str, error: UsageError) -> None:

@@ -147,6 +147,10 @@ def find_step(step_id: str) -> Step | None:
     return _registry.get(step_id)
 
 
+def built_ids() -> list[str]:
+    return list(_registry)
+
+
 def child_steps(step: Step) -> list[Step]:
     """The children that a step declares. Nothing runs."""
     return list(definition_of(step, "UNKNOWN_STEP").children)

@@ -126,8 +126,8 @@ class Run(Struct, array_like=True):
     """The cron schedule that started it."""
     spawn_id: str | None = None
     """The spawn that detached it, if it needs that spawn's layers or choice of process."""
-    layer_ids: tuple[str, ...] = ()
-    """The layers which that spawn gave it."""
+    layer_ids: tuple[str, ...] | None = None
+    """The layers which its spawn gave it. A child of format 1 records neither."""
 
     @property
     def is_cancelled(self) -> bool:

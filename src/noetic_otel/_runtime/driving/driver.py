@@ -20,6 +20,7 @@ from noetic_otel._runtime.driving.completed import replay_result
 from noetic_otel._runtime.driving.lookout import Lookout
 from noetic_otel._runtime.driving.propagation import baggage_of
 from noetic_otel._runtime.engine import Engine, frame_engine, root_arguments
+from noetic_otel._runtime.launch import spawn_of
 from noetic_otel._runtime.targets import is_same_module, module_of
 from noetic_otel._steps.concurrency import Shield, current_task, loop_caller, on_event_loop
 from noetic_otel._steps.definition import Step, definition_of, is_async, is_step
@@ -200,10 +201,11 @@ def _begin(
 ) -> Attempt | _Result | None:
     """``None`` if the run is in use, and may soon not be."""
     stored = enrol(engine, run, step, args)
-    if stored.spawn_id is not None and stored.status != "completed" and is_step(step):
+    is_bare = stored.status != "completed" and is_step(step)
+    if is_bare and (spawn_id := spawn_of(engine.store, stored)) is not None:
         raise UsageError(
             "RUN_ARGUMENTS_CHANGED",
-            f"Run {run.run_id!r} was started by the spawn {stored.spawn_id!r}, and this call would"
+            f"Run {run.run_id!r} was started by the spawn {spawn_id!r}, and this call would"
             " run it without that spawn's layers or process.",
             "Resume it by its id, or choose a new run_id.",
         )

@@ -77,7 +77,7 @@ def resumed_call(engine: Engine, run_id: str, step: Step | None, unpark: bool) -
     if unpark or moved or run.is_cancelled or engine.store.cancel_reason(run_id) is not None:
         run = reopen(engine, run_id, unpark=unpark, moved=moved)
     require_arguments(run)
-    return launched(run, step), args, run
+    return launched(engine.store, run, step), args, run
 
 
 def _nothing() -> None:
