@@ -260,3 +260,30 @@ def test_a_reply_with_no_choices_is_not_recorded(lab):
 
     fails(lab, main, IndexError)
     assert lab.run(main) == "Oslo"
+
+
+@pytest.mark.parametrize("library", ["langchain", "pydantic_ai"])
+def test_a_reply_that_is_stored_as_a_librarys_message_is_found_too(lab, library):
+    from langchain_core.language_models import GenericFakeChatModel
+    from pydantic_ai import Agent, ModelResponse, TextPart
+    from pydantic_ai.models.function import FunctionModel
+
+    from noetic_otel.integrations import langchain, pydantic_ai
+
+    replies = iter([BAD.text, GOOD.text])
+
+    @step
+    async def ask() -> str:
+        if library == "langchain":
+            return (
+                langchain.durable(GenericFakeChatModel(messages=replies)).invoke("Where?").content
+            )
+        model = FunctionModel(lambda *_: ModelResponse([TextPart(next(replies))]))
+        return (await Agent(pydantic_ai.durable(model)).run("Where?")).output
+
+    @step
+    async def main():
+        return json.loads(await ask())
+
+    fails(lab, main)
+    assert lab.run(main) == {"name": "Oslo"}
