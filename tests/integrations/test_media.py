@@ -54,9 +54,12 @@ CALLS = {
     "decision": (MADE, None, True, lambda c: c.decisions.create(model="m", input="", questions=[])),
     "rerank": ("rerank", None, False, lambda c: c.post("/rerank", body=DRAW, cast_to=object)),
 }  # fmt: skip
+QUICK = ("edit", "speech", "transcript stream")
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in CALLS]
+)
 def test_it_is_paid_once_and_leaks_nothing(lab, server, name):
     operation, output, has_usage, call = CALLS[name]
     client = client_for(server)
@@ -89,7 +92,7 @@ def test_an_upload_and_a_sound_survive_a_kill(lab, server):
     assert len(server.requests) == 2
 
 
-@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("is_async", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("is_deleted", [False, True])
 def test_a_batch_is_started_once_while_its_file_is_there(lab, server, is_async, is_deleted):
     async def done(reply):

@@ -143,7 +143,7 @@ def test_a_reply_stands_if_it_was_acted_on_or_is_not_to_blame(lab, server, case)
     assert (len(server.requests), len(lab.notes)) == (1, case == "side effect")
 
 
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stream", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize("bad", ['{"name": "Tromsø', '{"name": 1700}', '{"town": "Bergen"}'])
 def test_a_reply_is_found_whichever_step_got_it_and_whichever_reads_it(lab, server, bad, stream):
     client = client_for(server)
