@@ -1,16 +1,20 @@
 """An embedded index follows its source, reads only what is new, and is nobody's while idle."""
 
 import gzip
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 
 import pytest
 
 from noetic_otel import Runtime, _index, step
-from noetic_otel._index import database, from_spans, from_store
+from noetic_otel._index import database, from_files, from_spans, from_store
+from noetic_otel._index.ahead import ahead
 from noetic_otel._store import open_store
+from noetic_otel.errors import UsageError
 from tests.support.command import command
 from tests.support.traces import attempt, chat, span, stored_spans, write_trace
 
@@ -96,7 +100,7 @@ def test_a_folder_is_read_only_where_it_has_changed(tmp_path, monkeypatch):
     (folder := tmp_path / "archive").mkdir()
     heard, file = [], folder / "traces.jsonl"
     index = _index.of_files([str(folder)], heard.append)
-    read = counted(monkeypatch, from_spans, "keep", lambda connection, spans: len(spans))
+    read = counted(monkeypatch, from_spans, "chunks", len)
     append(b"".join(map(line, range(1, 201))) + line(201)[:50])
     assert (len(tokens()), len(heard)) == (200, 1)
     assert (len(tokens()), len(heard), read) == (200, 1, [])
@@ -113,6 +117,38 @@ def test_a_folder_is_read_only_where_it_has_changed(tmp_path, monkeypatch):
     assert tokens() == [7, 300]
     rotated.unlink()
     assert tokens() == [300]
+
+
+def test_a_large_source_that_another_process_reads_gives_the_same(tmp_path, monkeypatch):
+    def indexed(name):
+        (folder := tmp_path / name).mkdir()
+        for part in range(6):
+            write_trace(folder / f"{part}.jsonl", spans[part::6])
+        with open(folder / "5.jsonl", "ab") as file:
+            file.write(b'{"resourceSpans": [')
+        heard = []
+        rows = current(
+            _index.of_files([str(folder)], heard.append), "SELECT * FROM runs ORDER BY 1"
+        )
+        return rows, [it.code for it in heard]
+
+    traces = [f"{number:032x}" for number in range(1, 10)]
+    spans = [it for id in traces for it in (span(1, trace=id), chat(2, 1, 5, 0, trace=id))]
+    expected = indexed("here")
+    monkeypatch.setattr(from_files, "_AHEAD_BYTES", 0)
+    monkeypatch.setattr(database, "BATCH_SPANS", 3)
+    read_here = counted(monkeypatch, from_spans, "chunks", len)
+    assert (indexed("there"), read_here) == (expected, [])
+    assert (len(expected[0]), len(expected[1])) == (9, 1)
+
+    (tmp_path / "there" / "2.jsonl").write_bytes(b'{"resourceSpans": []}\n{"resourceSpans": 7}\n')
+    with pytest.raises(UsageError, match=r"2\.jsonl.*line 2"):
+        _index.of_files([str(tmp_path / "there")]).update()
+
+
+def test_the_death_of_the_reading_process_is_not_taken_for_the_end():
+    with pytest.raises(UsageError, match="ended before it had read them all"):
+        list(ahead(partial(signal.raise_signal, signal.SIGKILL)))
 
 
 def test_a_long_live_run_is_not_built_again_for_every_batch(

@@ -8,15 +8,19 @@ from __future__ import annotations
 
 import os
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from itertools import islice
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
 
 from noetic_otel._conventions.span import Span
 from noetic_otel._index import database, from_spans, schema
+from noetic_otel._index.ahead import ahead
 from noetic_otel._index.database import Progress
 from noetic_otel._index.embedded import DuckConnection
 from noetic_otel._sources.files import File, find_files
@@ -24,6 +28,8 @@ from noetic_otel._sources.problems import CutOff, SourceWarning, Warn
 from noetic_otel.errors import UsageError
 
 _SAMPLE_BYTES = 4096
+_AHEAD_BYTES = 64 * 2**20
+"""To read more than this is worth starting a process."""
 
 
 class _State(Struct):
@@ -36,6 +42,23 @@ class _State(Struct):
     sample: int = 0
     """A checksum of its first bytes, and of those before ``resume_at``."""
     warnings: list[SourceWarning] = []
+
+
+class _Changed(NamedTuple):
+    name: str
+    file: File
+    stamp: tuple[int, int, int]
+    before: _State
+
+
+class _Batch(NamedTuple):
+    chunks: list[from_spans.Chunk]
+    bytes_read: int
+    """How far into its file the reading has come."""
+
+
+_News = tuple[str, _Batch | _State | None]
+"""A file's name, with more of its spans, its state once it is read, or None to forget its past."""
 
 
 class FileFeed:
@@ -57,64 +80,84 @@ class FileFeed:
             with connection.transaction():
                 _forget(connection, name)
 
-        total, done = sum(stamp[0] for _, stamp in files.values()), 0
-
-        def advance(count: int) -> None:
-            nonlocal done
-            done += count
-            progress("Reading traces", min(done, total), total)
-
-        for name, (file, stamp) in files.items():
-            state = known.get(name, _State())
-            if state.stamp == stamp:
-                done += stamp[0]
-            else:
-                state = self._read(connection, name, file, stamp, state, advance)
-            for warning in state.warnings:
+        changed = [
+            _Changed(name, file, stamp, before)
+            for name, (file, stamp) in files.items()
+            if (before := known.get(name, _State())).stamp != stamp
+        ]
+        known |= self._take_in(connection, changed, progress)
+        for name in files:
+            for warning in known[name].warnings:
                 self._warn(warning)
         _build_all(connection, exact, self.content, progress)
 
-    def _read(
-        self,
-        connection: DuckConnection,
-        name: str,
-        file: File,
-        stamp: tuple[int, int, int],
-        before: _State,
-        advance: Callable[[int], None],
-    ) -> _State:
-        start = before.resume_at
-        # A file that has changed without growing was edited, or only renamed.
-        appended = stamp[0] > before.stamp[0] or stamp[:2] == before.stamp[:2]
-        if not (appended and start and _sample(file, start) == before.sample):
-            start = 0
-            with connection.transaction():
-                _forget(connection, name)
-                _remember(connection, name, _State())
-        heard: list[SourceWarning] = []
-        last = start
+    def _take_in(
+        self, connection: DuckConnection, changed: list[_Changed], progress: Progress
+    ) -> dict[str, _State]:
+        read = partial(_read_all, changed, self.content)
+        unread = sum(it.stamp[0] - it.before.resume_at for it in changed)
+        total, done, unbuilt, states = sum(it.stamp[0] for it in changed), 0, 0, {}
+        with closing(ahead(read) if unread > _AHEAD_BYTES else read()) as news:
+            for name, item in news:
+                with connection.transaction():
+                    if item is None:
+                        _forget(connection, name)
+                        _remember(connection, name, _State())
+                    elif isinstance(item, _State):
+                        _remember(connection, name, item)
+                        states[name], done = item, done + item.stamp[0]
+                    else:
+                        from_spans.keep(connection, item.chunks, name)
+                        unbuilt += sum(it.spans for it in item.chunks)
+                        progress("Reading traces", min(done + item.bytes_read, total), total)
+                # It stays a batch behind the reading, so that few runs are built before they end.
+                if unbuilt >= 2 * database.BATCH_SPANS:
+                    unbuilt -= database.BATCH_SPANS
+                    with connection.transaction():
+                        from_spans.build(connection, exact=False, content=self.content)
+        return states
 
-        def spans() -> Iterable[Span]:
-            nonlocal last
-            for offset, found in replace(file, start=start).records(None, heard.append, advance):
-                last = start + offset
-                yield from found or ()
 
-        advance(start)
-        try:
-            _keep_all(connection, spans(), self.content, name)
-        except UsageError:
-            if not start:
-                raise
-            # So that the refusal gives the line's true number.
-            return self._read(connection, name, file, stamp, _State(), advance)
-        # The last record may have been cut off only because its writer was in the midst of it.
-        lasting = [it for it in before.warnings if start and not _is_at_end(it)]
-        last = last if file.can_start_at(last) else 0
-        state = _State(stamp, last, _sample(file, last), list(dict.fromkeys([*lasting, *heard])))
-        with connection.transaction():
-            _remember(connection, name, state)
-        return state
+def _read_all(changed: list[_Changed], content: bool) -> Generator[_News, None, None]:
+    for it in changed:
+        yield from _read(*it, content)
+
+
+def _read(
+    name: str, file: File, stamp: tuple[int, int, int], before: _State, content: bool
+) -> Iterator[_News]:
+    start = before.resume_at
+    # A file that has changed without growing was edited, or only renamed.
+    appended = stamp[0] > before.stamp[0] or stamp[:2] == before.stamp[:2]
+    if not (appended and start and _sample(file, start) == before.sample):
+        start = 0
+        yield name, None
+    heard: list[SourceWarning] = []
+    last = reached = start
+
+    def advance(count: int) -> None:
+        nonlocal reached
+        reached += count
+
+    def spans() -> Iterable[Span]:
+        nonlocal last
+        for offset, found in replace(file, start=start).records(None, heard.append, advance):
+            last = start + offset
+            yield from found or ()
+
+    try:
+        for chunks in _in_batches(spans(), content):
+            yield name, _Batch(chunks, reached)
+    except UsageError:
+        if not start:
+            raise
+        # So that the refusal gives the line's true number.
+        yield from _read(name, file, stamp, _State(), content)
+        return
+    # The last record may have been cut off only because its writer was in the midst of it.
+    lasting = [it for it in before.warnings if start and not _is_at_end(it)]
+    last = last if file.can_start_at(last) else 0
+    yield name, _State(stamp, last, _sample(file, last), list(dict.fromkeys([*lasting, *heard])))
 
 
 class SpanFeed:
@@ -126,7 +169,9 @@ class SpanFeed:
 
     def update(self, connection: DuckConnection, exact: bool, progress: Progress) -> None:
         if not connection.execute("SELECT 1 FROM index_spans LIMIT 1"):
-            _keep_all(connection, _counted(self._read(), progress), self.content, "")
+            for chunks in _in_batches(_counted(self._read(), progress), self.content):
+                with connection.transaction():
+                    from_spans.keep(connection, chunks)
         _build_all(connection, exact, self.content, progress)
 
 
@@ -141,11 +186,10 @@ def _is_at_end(warning: SourceWarning) -> bool:
     return warning.code == CutOff.code and warning.message.endswith("What came before it was read.")
 
 
-def _keep_all(connection: DuckConnection, spans: Iterable[Span], content: bool, file: str) -> None:
+def _in_batches(spans: Iterable[Span], content: bool) -> Iterator[list[from_spans.Chunk]]:
     stream = iter(spans)
     while batch := list(islice(stream, database.BATCH_SPANS)):
-        with connection.transaction():
-            from_spans.keep(connection, batch, content=content, file=file)
+        yield from_spans.chunks(batch, content=content)
 
 
 def _build_all(connection: DuckConnection, exact: bool, content: bool, progress: Progress) -> None:

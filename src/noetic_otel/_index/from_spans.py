@@ -43,17 +43,26 @@ class _Kept(NamedTuple):
     last: int
 
 
-def keep(connection: Connection, spans: list[Span], *, content: bool, file: str = "") -> None:
+class Chunk(NamedTuple):
+    """Spans of one trace that came together, as they are kept."""
+
+    trace_id: str
+    last_activity_ns: int
+    spans: int
+    data: bytes
+
+
+def chunks(spans: list[Span], *, content: bool) -> list[Chunk]:
     traces: defaultdict[str, list[Span]] = defaultdict(list)
     for span in spans if content else without_content(spans):
         traces[storable(span.trace_id)].append(span)
+    return [Chunk(it, _last_activity(own), len(own), _pack(own)) for it, own in traces.items()]
+
+
+def keep(connection: Connection, new: list[Chunk], file: str = "") -> None:
     batch = int(clock.now() * 1e9)
-    chunks = [
-        (trace_id, file, batch, _last_activity(own), len(own), _pack(own))
-        for trace_id, own in traces.items()
-    ]
-    database.insert(connection, schema.SPANS, chunks)
-    enqueue(connection, {trace_id: len(own) for trace_id, own in traces.items()})
+    database.insert(connection, schema.SPANS, [(it.trace_id, file, batch, *it[1:]) for it in new])
+    enqueue(connection, {it.trace_id: it.spans for it in new})
 
 
 def _last_activity(spans: list[Span]) -> int:

@@ -99,7 +99,7 @@ class PostgresIndex:
                 "SELECT set_config('synchronous_commit', 'on', true)"
                 " WHERE current_setting('synchronous_commit') = 'off'"
             )
-            from_spans.keep(connection, spans, content=self._content)
+            from_spans.keep(connection, from_spans.chunks(spans, content=self._content))
 
     def build(self, *, exact: bool = False) -> int:
         """Build one batch of the backlog, unless another receiver is doing so."""

@@ -62,9 +62,8 @@ OF_SPAN: Final[tuple[Spec, ...]] = (
 
 def _of_spans(name: str, meaning: str, *columns: Spec, by: str = "", rare: str = "") -> Table:
     """``by`` is the time that panels choose rows by. Few rows meet the condition ``rare``."""
-    lookups = ("(run_key)", f"({by})") if by else ("(run_key)",)
-    lookups += (f"(run_key) WHERE {rare}",) if rare else ()
-    return _table(name, meaning, *OF_SPAN, *columns, lookups=lookups)
+    lookups = ("(run_key)", by and f"({by})", rare and f"(run_key) WHERE {rare}")
+    return _table(name, meaning, *OF_SPAN, *columns, lookups=tuple(filter(None, lookups)))
 
 
 _EXTENT: Final[tuple[Spec, ...]] = (
