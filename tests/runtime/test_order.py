@@ -97,6 +97,10 @@ def beside_the_caller():
         results.put(work(CALLED[0]))
 
 
+def loops_of_their_own():
+    as_completed(lambda number: asyncio.run(async_work(number)))
+
+
 def failing():
     as_completed(lambda number: fail(number) if number % 2 else work(number))
     sleep_sync(0)
@@ -167,6 +171,7 @@ def pause_and_resume(runtime, race, backend="asyncio", between=lambda: None):
         multiprocessings_pool,
         appending,
         beside_the_caller,
+        loops_of_their_own,
         failing,
         tasks,
         tasks_and_threads,

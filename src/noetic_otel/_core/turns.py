@@ -124,7 +124,7 @@ class Turns:
             quiet = 0
             while True:
                 # A thread that has just come to rest may have left the loop something to do.
-                rounds = self._rounds if self._last_thread is None else 2 * _ROUNDS
+                rounds = self._rounds if self._last_thread in (None, loop) else 2 * _ROUNDS
                 if line[0] is not place:
                     quiet = 0
                     await signal.wait()
@@ -156,7 +156,6 @@ class Turns:
                 elif line[0] is place:
                     return
         finally:
-            self._last_thread = thread
             self._in_line.discard(thread)
             self._leave(None, place)
 
@@ -198,7 +197,7 @@ class Turns:
                 self._left.remove(heapq.heappop(line).number)
             slack = self._slack + self._gap_before(place)
             self._slack = min(max(slack, _POLL_SECONDS), _SLACK_SECONDS)
-            self._last_ended_at = place.moment.ended_at
+            self._last_ended_at, self._last_thread = place.moment.ended_at, threading.get_ident()
             self._moved_at = self._looked_at[key] = time.monotonic()
             if line:
                 line[0].wake()

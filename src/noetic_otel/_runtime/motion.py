@@ -15,6 +15,7 @@ from noetic_otel._core import threads
 from noetic_otel._core.attempt import Attempt
 from noetic_otel._runtime import stacks
 from noetic_otel._runtime.stacks import name_of
+from noetic_otel._telemetry.user_code import is_users
 
 _MOST_QUEUED = 100
 _AT_REST = (
@@ -22,13 +23,39 @@ _AT_REST = (
     "concurrent.futures.thread:_worker", "multiprocessing.pool:worker",
     "trio._core._thread_cache:WorkerThread._work",
 )  # fmt: skip
-_ON_THE_WAY = ("noetic_otel.", "threading:", "queue:", "contextlib:", *threads.POOLS)
+_ON_THE_WAY = (
+    "noetic_otel.",
+    "threading:",
+    "queue:",
+    "contextlib:",
+    "asyncio.",
+    "selectors:",
+    *threads.POOLS,
+)
 _LOOP_WAITS = ("selectors:", "asyncio.windows_events:", "asyncio.runners:Runner.run", "trio._core.")
 
 
 def moving(attempt: Attempt, at_rest: Collection[int], also: int | None) -> dict[Hashable, bool]:
     """``also`` may have ended its job, and not yet told whoever waits for that."""
-    found: dict[Hashable, bool] = {"starting": True} if threads.starting(attempt) else {}
+    starting, ours = _handed_out(attempt, also)
+    found = dict.fromkeys(starting, True)
+    if judged := ours - {None, *at_rest}:
+        tops = sys._current_frames()
+        seen = {each: tops[each] for each in judged - _at_new_work(attempt) if each in tops}
+        resting = {each for each, top in seen.items() if _rests(top, tops)}
+        # One may have gone on meanwhile, or have handed out more work before it came to rest.
+        later = sys._current_frames()
+        starting, ours_now = _handed_out(attempt, also)
+        found |= dict.fromkeys([*starting, *(ours_now - ours)], True)
+        for each, top in seen.items():
+            if each not in resting or later.get(each) is not top:
+                found[each] = each in resting or name_of(top).startswith(_ON_THE_WAY)
+    return found
+
+
+def _handed_out(attempt: Attempt, also: int | None) -> tuple[list[Hashable], set[int | None]]:
+    """The work that a thread is about to begin, and the threads that have some."""
+    starting: list[Hashable] = ["starting"] if threads.starting(attempt) else []
     queued = {job.pool for job in list(threads.queued(attempt))[:_MOST_QUEUED]}
     root = attempt.top.task if isinstance(attempt.top.task, threading.Thread) else attempt.thread
     ours, busy, jobs = {also}, Counter[object](), Counter[threads.Job]()
@@ -40,14 +67,9 @@ def moving(attempt: Attempt, at_rest: Collection[int], also: int | None) -> dict
             jobs[job] += 1
         elif ident == also:
             ours.discard(ident)
-    found.update((pool, True) for pool in queued if busy[pool] < pool._max_workers)  # noqa: SLF001
-    found.update((job, True) for job, count in jobs.items() if job.is_spreading(count))
-    if ours := {*ours, getattr(root, "ident", None)} - {None, *at_rest}:
-        tops = sys._current_frames()
-        for each in ours - _at_new_work(attempt):
-            if each and (top := tops.get(each)) and not _rests(top, tops):
-                found[each] = name_of(top).startswith(_ON_THE_WAY)
-    return found
+    starting += (pool for pool in queued if busy[pool] < pool._max_workers)  # noqa: SLF001
+    starting += (job for job, count in jobs.items() if job.is_spreading(count))
+    return starting, {*ours, getattr(root, "ident", None)}
 
 
 def _at_new_work(attempt: Attempt) -> set[int | None]:
@@ -71,7 +93,11 @@ def _rests(top: FrameType, tops: Mapping[int, FrameType]) -> bool:
     if name.startswith(_AT_REST):
         return True
     if name.startswith(_LOOP_WAITS) and (loop := stacks.loop_in(stacks.of_thread(top))):
-        if not hasattr(loop, "runq"):
-            return not getattr(loop, "_ready", None)
-        return name.endswith(".get_events") and not (loop.runq or loop.entry_queue.queue)
-    return stacks.builtin_call(top.f_code, top.f_lasti)[-1:] in (("with",), ("acquire",), ("get",))
+        if hasattr(loop, "runq"):
+            return name.endswith(".get_events") and not (loop.runq or loop.entry_queue.queue)
+        # uvloop waits in no frame of its own, and hides what is ready.
+        ready = getattr(loop, "_ready", None)
+        return ready is None or (name.endswith((".select", "._poll")) and not ready)
+    # Our own locks are soon free, and may be held by another run.
+    call = stacks.builtin_call(top.f_code, top.f_lasti)[-1:] if is_users(top) else ()
+    return call in (("with",), ("acquire",), ("get",))
