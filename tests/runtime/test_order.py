@@ -251,3 +251,40 @@ def test_a_thread_that_never_rests_holds_up_no_resume(runtime, monkeypatch):
 
     monkeypatch.setattr(turns, "_PATIENCE_SECONDS", 0.3)
     pause_and_resume(runtime, race)
+
+
+def test_work_that_is_shared_out_anew_keeps_its_order(runtime, monkeypatch):
+    async def consume(number):
+        seen.append(await async_work(number))
+
+    async def stand_in(number):
+        await consume(number)
+
+    async def consumers():
+        first = consume if current_run().attempt == 1 else stand_in
+        await asyncio.gather(*((first if n == 1 else consume)(n) for n in CALLED))
+
+    monkeypatch.setattr(turns, "_PATIENCE_SECONDS", 30)
+    pause_and_resume(runtime, consumers)
+
+
+def test_a_call_at_the_gate_holds_up_no_thread_that_holds_its_loop(runtime, monkeypatch):
+    @step
+    async def first():
+        return None
+
+    async def race():
+        async def early():
+            await first()
+
+        async def anew():
+            await first()
+
+        async def blocking():
+            await asyncio.sleep(0.05)
+            as_completed()
+
+        await asyncio.gather(early() if current_run().attempt == 1 else anew(), blocking())
+
+    monkeypatch.setattr(turns, "_PATIENCE_SECONDS", 0.3)
+    pause_and_resume(runtime, race)

@@ -35,6 +35,8 @@ class Caller(Waiter):
     job: Job | None = None
     failed_at = 0.0
     """If it is given a stored error, when that was first raised."""
+    due_turn: float | None = None
+    """If it waits for the owner of an entry that it may be given, when that entry was made."""
 
 
 class Replay(Struct):
@@ -69,6 +71,7 @@ class Reraise(Struct):
 class Wait(Struct):
     reason: Reason
     topic: Hashable
+    due_turn: float | None = None
 
 
 class WaitFor(Struct):
@@ -111,7 +114,7 @@ def decide(
             if stopping:
                 return Refuse()
             if (owner := _other_owner(node, row)) and _may_wait(parent, caller, "owner", owner):
-                return Wait("owner", owner)
+                return Wait("owner", owner, entry.completed_at)
             earlier = entry.attempt < attempt.run.attempt and not node.served
             if earlier and edits.has_changed(call, entry):
                 stale = "code_changed"

@@ -6,6 +6,7 @@ arguments. The driver calls that, or awaits it, and sends the outcome back.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import time
@@ -72,7 +73,9 @@ def run_step(parent: OpenFrame, call: Call, body: Body, driver: Driver) -> Steps
     turns = attempt.waits.turns if driver.can_wait else None
     try:
         while (frame := (yield driver.commit, admit, parent, call, driver)) is None:
-            yield driver.wait, parent
+            due_turn, driver.due_turn = driver.due_turn, None
+            with turns.reserved(due_turn) if turns and due_turn else contextlib.nullcontext():
+                yield driver.wait, parent
     except Exception:
         if turns and turns.is_needed and driver.failed_at:
             yield driver.take_turn, turns, Moment(driver.failed_at), branched

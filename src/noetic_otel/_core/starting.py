@@ -89,7 +89,8 @@ def admit(parent: OpenFrame, call: Call, caller: Caller) -> OpenFrame | Served |
                 completion.withhold(frame, error)
                 caller.failed_at = frame.history.row.failed_at
                 raise error
-            case Wait(reason, topic):
+            case Wait(reason, topic, due_turn):
+                caller.due_turn = due_turn
                 attempt.gate.hold(caller, reason, topic)
                 if reason == "state":
                     _wake_if_written(parent, topic)

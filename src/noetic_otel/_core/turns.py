@@ -9,13 +9,14 @@ tasks and threads have come to rest, so that none is about to bring an earlier o
 
 from __future__ import annotations
 
+import contextlib
 import heapq
 import itertools
 import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Hashable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import anyio
@@ -83,6 +84,8 @@ class Turns:
         self._lines: dict[int | None, list[_Place]] = {}
         """A heap for each event loop's thread, and under ``None`` one for all other threads."""
         self._looked_at: dict[int | None, float] = {}
+        self._reserved: dict[object, tuple[float, float]] = {}
+        """The moment of each, and when it lapses: its event loop may be held by one in line."""
         self._left: set[int] = set()
         self._numbers = itertools.count()
         self._errands: set[_Errand] = set()
@@ -113,6 +116,18 @@ class Turns:
             return await offload(errand.run, work, *args)
         finally:
             self._end_errand(errand)
+
+    @contextlib.contextmanager
+    def reserved(self, ended_at: float) -> Iterator[None]:
+        """Hold later replays back for a call that is in no line, as it waits at the gate."""
+        key = object()
+        with self._lock:
+            self._reserved[key] = ended_at, time.monotonic() + _PATIENCE_SECONDS
+        try:
+            yield
+        finally:
+            with self._lock:
+                del self._reserved[key]
 
     async def take(self, moment: Moment, branched: bool, task: object) -> None:
         """Return once the run has gone on from every call that ended before that moment."""
@@ -208,6 +223,8 @@ class Turns:
 
     def _must_wait(self, key: int | None, place: _Place) -> bool:
         """For the first of a line. Threads are looked at first, since one may be about to join."""
+        if self._is_behind_reserved(place):
+            return True
         at_rest = self._in_line | {threading.get_ident()}
         moving, now = self._moving(at_rest, self._last_thread), time.monotonic()
         with self._lock:
@@ -226,6 +243,15 @@ class Turns:
             is_patient = self._slack + self._gap_before(place) > 0
             self._slack -= min(now - looked_at, _LONGEST_LOOK_SECONDS)
             return is_patient
+
+    def _is_behind_reserved(self, place: _Place) -> bool:
+        """New work is not, since the call at the gate may be waiting for what follows it."""
+        now = time.monotonic()
+        with self._lock:
+            return any(
+                ended_at < place.moment.ended_at < math.inf and now < lapses_at
+                for ended_at, lapses_at in self._reserved.values()
+            )
 
     def _gap_before(self, place: _Place) -> float:
         """The program's own code had only so long before, and must not now run one at a time."""
