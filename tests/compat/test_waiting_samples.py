@@ -1,6 +1,7 @@
 """Runs that a released version left waiting, scheduled or streamed still go on."""
 
 import shutil
+import time
 from pathlib import Path
 
 import anyio
@@ -50,7 +51,10 @@ def test_labels_are_read(store):
     ]
 
 
-def test_a_stream_is_read(store):
+def test_a_stream_is_read(store, clock):
+    # Events are kept for minutes only.
+    clock.ahead = -time.time() / 2
+
     async def text():
         with Runtime(store) as runtime:
             events = runtime.events("streamed")

@@ -77,7 +77,7 @@ def test_gathered_steps_replay_in_whatever_order_they_come(each):
 
     assert each.run(main) == [f"page {n} of attempt {1 if n < 7 else 2}" for n in range(10, 0, -1)]
     paths = each.values(attrs.STEP_PATH, "replay")
-    assert paths == [f"/main#0/fetch#{n}" for n in range(5, -1, -1)]
+    assert sorted(paths) == [f"/main#0/fetch#{n}" for n in range(6)]
 
 
 def test_a_changed_argument_is_never_served_the_old_value(lab, double):
