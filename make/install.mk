@@ -11,6 +11,7 @@ test-install: $(DEV)
 # `make test` has Python 3.11 and recent dependencies. This has 3.13 and the oldest.
 test-versions: $(OLDEST)/.installed
 	$(OLDEST)/bin/pytest -q -n auto
+	$(OLDEST)/bin/pytest -q -n auto --dist worksteal -m slow
 
 # Any release upstream can fail this, so .ci/run leaves it out.
 test-newest:

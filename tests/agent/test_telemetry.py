@@ -172,6 +172,7 @@ print(json.dumps({
 """
 
 
+@pytest.mark.slow
 def test_client_metrics_and_an_sdk_that_traces_itself_count_a_call_once():
     command = [sys.executable, "-c", WITH_GLOBAL_PROVIDERS]
     found = json.loads(subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout)

@@ -128,6 +128,7 @@ def test_a_kill_closes_the_request_that_was_in_flight(lab):
         assert store.open_spans("r") == []
 
 
+@pytest.mark.slow
 def test_the_applications_provider_gets_the_spans_that_a_kill_left_open(lab):
     @step
     def main():
@@ -141,6 +142,7 @@ def test_the_applications_provider_gets_the_spans_that_a_kill_left_open(lab):
     assert [sent.count(span.span_id) for span in lab.spans("triage")] == [1, 1]
 
 
+@pytest.mark.slow
 def test_no_kill_leaves_an_orphan(lab):
     configure()
     for moment in range(100):

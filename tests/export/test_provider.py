@@ -99,6 +99,7 @@ def test_the_applications_sampler_decides(store):
 
 
 @pytest.mark.parametrize("recovered_by_command", [False, True])
+@pytest.mark.slow
 def test_the_provider_gets_what_a_killed_process_lost(store, recovered_by_command):
     program.run_until_killed(store.location)
     if recovered_by_command:

@@ -92,6 +92,7 @@ def test_a_value_is_read_without_being_consumed_and_replays(each):
     assert (each.run(main), each.notes) == ((True, (2,), (2,)), ["set"])
 
 
+@pytest.mark.slow
 def test_external_sends_overflow_with_a_warning_and_stay_dropped(lab):
     jobs = channel("jobs", capacity=3, external=True)
 

@@ -115,6 +115,7 @@ def test_money_adds_up_to_the_runs_under_any_keys(new_engine, workload):
     ]
 
 
+@pytest.mark.slow
 def test_the_command_finds_its_sides(spans, tmp_path):
     trace = write_trace(
         tmp_path / "t.jsonl", [it for it in spans if it.start_ns < START + 200 * HOUR]

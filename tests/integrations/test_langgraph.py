@@ -298,6 +298,7 @@ def test_an_answer_must_fit_the_interrupts_schema(lab):
         lab.run(main, run_id="denied")
 
 
+@pytest.mark.slow
 def test_the_hooks_are_in_place_before_a_node_first_calls_durable():
     program = (
         "import sys, noetic_otel.integrations.langchain;"

@@ -96,6 +96,7 @@ def test_the_server_hangs_under_the_tool_span_and_the_sdk_adds_no_second_one(lab
     assert methods.count("tools/call") == 1 and "tools/list" in methods
 
 
+@pytest.mark.slow
 def test_a_kill_during_a_call_asks_a_person_and_no_charge_repeats(lab):
     second = {"order": "B", "kill": "client"}
     main, model = job(calls(("charge", {"order": "A"})), calls(("charge", second)), "Done.")
@@ -112,6 +113,7 @@ def test_a_kill_during_a_call_asks_a_person_and_no_charge_repeats(lab):
     assert lab.findings() == []
 
 
+@pytest.mark.slow
 def test_a_server_that_dies_during_a_side_effect_pauses_the_run_at_once(lab):
     main, model = job(calls(("charge", {"order": "A", "kill": "server"})), "Done.")
 
@@ -124,6 +126,7 @@ def test_a_server_that_dies_during_a_side_effect_pauses_the_run_at_once(lab):
     assert lab.audit().verdict != "incomplete"
 
 
+@pytest.mark.slow
 def test_an_idempotent_call_is_retried_on_a_server_that_is_started_again(lab):
     retry = noetic_otel.Retry(2, initial_delay=0)
     main, model = job(
@@ -139,6 +142,7 @@ def test_an_idempotent_call_is_retried_on_a_server_that_is_started_again(lab):
     assert lab.values("error.type") == []
 
 
+@pytest.mark.slow
 def test_from_code_a_tool_outlives_an_idle_death_and_a_cancellation_but_not_its_block(lab):
     async def cancel_once_charged(scope):
         while not Path("charges").exists():

@@ -178,6 +178,7 @@ def test_with_no_live_run_sigterm_ships_and_then_kills(start):
     assert "step first" in {span.name for span in receiver.spans}
 
 
+@pytest.mark.slow
 def test_an_endpoint_that_hangs_does_not_hold_the_exit(start, store):
     with Receiver() as receiver:
         receiver.always("hang")

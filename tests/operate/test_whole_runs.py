@@ -232,6 +232,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_one_file_is_one_root_however_it_is_run_and_wherever_it_is_said_to_move(processes, store):
     def said(*arguments):
         process = processes.python(*arguments, env={"NOETIC_STORE": store})

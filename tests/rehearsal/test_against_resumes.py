@@ -51,6 +51,7 @@ def check(report, run, shown):
     return "discards" if did == "repeats" and not reruns else did
 
 
+@pytest.mark.slow
 def test_one_pair_for_each_kind_of_edit(tmp_path):
     assert [edit for edit, _, _ in compare(tmp_path / "0", 0)] == list(EDITS)
 

@@ -75,6 +75,7 @@ def go_on(runtime, root, run_id, answers):
                 runtime.resolve(request.id, rerun=True)
 
 
+@pytest.mark.slow
 def test_what_an_earlier_deploy_left_behind_is_not_blamed_on_this_one(tmp_path, monkeypatch):
     store, roots = tmp_path / "store.db", [other_input, other_approval, other_charge]
     with Runtime(store) as runtime:

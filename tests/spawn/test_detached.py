@@ -72,6 +72,7 @@ def test_a_killed_parent_finds_the_same_child(tmp_path, root):
     assert jobs.noted(file) == ["began:1", "charged:1"]
 
 
+@pytest.mark.slow
 def test_no_kill_starts_a_second_child_or_repeats_its_side_effect(tmp_path):
     file = tmp_path / "charges"
 

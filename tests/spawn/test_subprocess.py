@@ -169,6 +169,7 @@ def test_a_def_in_its_own_process_can_be_cancelled(runtime, tmp_path, how):
     assert [n.outcome for n in run_of(runtime).nodes if n.step_id == "spin"] == ["cancelled"] * 2
 
 
+@pytest.mark.slow
 def test_cancellation_lets_a_side_effect_in_the_child_finish(runtime, tmp_path):
     _, outcomes = cancelled_once_begun(runtime, jobs.slow_charge, str(tmp_path / "f"))
     assert jobs.noted(tmp_path / "f") == ["began:5", "charged:5"]
@@ -225,6 +226,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 def test_a_script_is_found_with_its_classes_agents_and_other_libraries_spans(tmp_path):
     (script := tmp_path / "job.py").write_text(textwrap.dedent(SCRIPT))
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)

@@ -51,6 +51,7 @@ def test_an_unguarded_side_effect_is_caught():
     assert (failure.value.commit, failure.value.when) == (3, "before")
 
 
+@pytest.mark.slow
 def test_an_effect_that_is_deduplicated_by_its_key_passes():
     sent = []
 
@@ -62,6 +63,7 @@ def test_an_effect_that_is_deduplicated_by_its_key_passes():
     assert assert_crash_safe(email, effects=sent).kills == 8
 
 
+@pytest.mark.slow
 def test_state_that_is_kept_outside_the_run_is_caught():
     seen = []
 
@@ -96,6 +98,7 @@ def test_a_lost_effect_in_the_outside_world_is_caught(tmp_path):
         assert_crash_safe(main, effects=lambda: outbox.read_text().split(), reset=reset)
 
 
+@pytest.mark.slow
 def test_arguments_that_change_on_resume_are_caught():
     @step(idempotent=False)
     def charge(token): ...
@@ -142,6 +145,7 @@ def test_a_doubt_that_only_the_test_can_settle_is_reported_or_answered():
     assert assert_crash_safe(charge, 5, effects=paid, answer=answer).unanswered == ()
 
 
+@pytest.mark.slow
 def test_it_works_from_inside_an_event_loop():
     async def check():
         return assert_crash_safe(parallel.map("each", quote), ["a"])
@@ -149,6 +153,7 @@ def test_it_works_from_inside_an_event_loop():
     assert asyncio.run(check()).kills >= 12
 
 
+@pytest.mark.slow
 def test_what_goes_wrong_without_a_crash_is_said_so():
     @step
     def main(how):
@@ -196,6 +201,7 @@ def test_crashes(assert_crash_safe):
 """
 
 
+@pytest.mark.slow
 def test_the_plugin_is_installed_and_loads_nothing_until_it_is_used(tmp_path):
     (tmp_path / "test_mine.py").write_text(USERS_TEST)
     command = [sys.executable, "-m", "pytest", "-q", "-p", "noetic_otel"]

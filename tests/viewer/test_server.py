@@ -157,6 +157,7 @@ def test_without_the_extra_it_says_what_to_install(monkeypatch):
     assert result.status == 2 and "MISSING_EXTRA" in result.err
 
 
+@pytest.mark.slow
 def test_the_default_store_is_awaited_and_a_kill_in_it_is_noticed(tmp_path):
     with viewer(tmp_path) as running:
         assert running.run_ids() == [] and os.listdir(tmp_path) == []

@@ -192,6 +192,7 @@ def test_a_killed_document_resumes_without_repeating_anything(lab):
     assert lab.findings() == []
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_commit_gives_the_same_result(lab):
     fan = node("parallel", "p", mode="all", paths=[say("a"), say("b")], merge="concat")
     looped = node("loop", "l", body=say("c"), until={"kind": "max_steps", "count": 2})

@@ -172,6 +172,7 @@ registry = Registry(tools=[charge, ship])
 """
 
 
+@pytest.mark.slow
 def test_the_command_runs_a_document_and_resumes_it_after_a_kill(tmp_path):
     shout = node("run_code", "shout", execute="print(input().upper())")
     root = seq("s", use("pay", "charge"), use("ship", "ship"), shout)
