@@ -95,7 +95,6 @@ def test_a_call_that_a_timer_cut_short_is_cut_short_again(fleet, clock, limited)
     assert wake_twice(fleet, clock, root, send) == "too late"
 
 
-@pytest.mark.slow
 def test_a_poll_that_timed_out_is_not_given_the_value_of_the_next(fleet, clock):
     @step
     async def root():
