@@ -4,7 +4,7 @@
    questions are asked of that index.
 2. One run that never stops growing, at two lengths.
 3. PostgreSQL: ``receive`` takes OTLP protobuf over HTTP, then the same questions are asked.
-4. Both again beside Arize Phoenix, at a size that it can take.
+4. Both engines beside Arize Phoenix, at a size that it can take.
 
 CPU time is the product's, the database server's included, and not the sender's.
 """
@@ -193,6 +193,9 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         os.environ["NOETIC_CACHE"], folder = name, Path(name)
+        # The small sizes come first, since a command's peak memory starts at this process's.
+        if options.phoenix:
+            beside_phoenix(options.phoenix_python, folder, options.phoenix)
         if options.embedded:
             embedded(folder, options.embedded, 4)
         if options.live:
@@ -200,8 +203,6 @@ def main() -> None:
             live_run(folder, options.live)
         if options.postgres:
             on_postgres(*encoded(options.postgres))
-        if options.phoenix:
-            beside_phoenix(options.phoenix_python, folder, options.phoenix)
 
 
 if __name__ == "__main__":
