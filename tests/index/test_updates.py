@@ -146,6 +146,12 @@ def test_a_large_source_that_another_process_reads_gives_the_same(tmp_path, monk
         _index.of_files([str(tmp_path / "there")]).update()
 
 
+def test_a_large_file_may_be_named_by_its_descriptor(tmp_path, monkeypatch):
+    monkeypatch.setattr(from_files, "_AHEAD_BYTES", 0)
+    with open(write_trace(tmp_path / "traces.jsonl", [span(1)]), "rb") as file:
+        assert len(current(_index.of_files([f"/dev/fd/{file.fileno()}"]))) == 1
+
+
 def test_the_death_of_the_reading_process_is_not_taken_for_the_end():
     with pytest.raises(UsageError, match="ended before it had read them all"):
         list(ahead(partial(signal.raise_signal, signal.SIGKILL)))

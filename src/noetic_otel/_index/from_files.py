@@ -13,6 +13,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
@@ -94,10 +95,10 @@ class FileFeed:
     def _take_in(
         self, connection: DuckConnection, changed: list[_Changed], progress: Progress
     ) -> dict[str, _State]:
-        read = partial(_read_all, changed, self.content)
         unread = sum(it.stamp[0] - it.before.resume_at for it in changed)
         total, done, unbuilt, states = sum(it.stamp[0] for it in changed), 0, 0, {}
-        with closing(ahead(read) if unread > _AHEAD_BYTES else read()) as news:
+        read = _read_ahead if unread > _AHEAD_BYTES else _read_all
+        with closing(read(changed, self.content)) as news:
             for name, item in news:
                 with connection.transaction():
                     if item is None:
@@ -116,6 +117,12 @@ class FileFeed:
                     with connection.transaction():
                         from_spans.build(connection, exact=False, content=self.content)
         return states
+
+
+def _read_ahead(changed: list[_Changed], content: bool) -> Generator[_News, None, None]:
+    """A name such as /dev/stdin would mean another file in the other process."""
+    real = [it._replace(file=replace(it.file, path=Path(it.file.name).resolve())) for it in changed]
+    return ahead(partial(_read_all, real, content))
 
 
 def _read_all(changed: list[_Changed], content: bool) -> Generator[_News, None, None]:
@@ -215,7 +222,7 @@ def _remember(connection: DuckConnection, name: str, state: _State) -> None:
 
 
 def _sample(file: File, offset: int) -> int:
-    with open(file.name, "rb") as stream:
+    with open(file.path or file.name, "rb") as stream:
         head = stream.read(min(offset, _SAMPLE_BYTES))
         stream.seek(max(0, offset - _SAMPLE_BYTES))
         return zlib.crc32(head + stream.read(min(offset, _SAMPLE_BYTES)))
