@@ -5,6 +5,7 @@ import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import anyio
 import pytest
 
 from noetic_otel import current_run, step
@@ -88,6 +89,40 @@ def test_tasks_keep_the_values_of_any_step(lab, idempotent):
         return await asyncio.gather(*map(work, range(3)))
 
     assert twice(lab, attempt) == [[0, 1, 2]] * 2
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "uvloop", "trio"])
+@pytest.mark.parametrize("way", ["task", "inner task", "thread"])
+def test_tasks_keep_their_values_after_a_kill_on_any_loop(lab, backend, way):
+    lab.backend = backend
+
+    @step
+    def draw() -> int:
+        lab.note("drawn")
+        return len(lab.notes)
+
+    @step
+    async def main():
+        turns, done, drawn = order(), [anyio.Event() for _ in range(4)], [None] * 3
+        done[0].set()
+
+        async def ask(n):
+            await done[turns.index(n)].wait()
+            drawn[n] = await anyio.to_thread.run_sync(draw) if way == "thread" else draw()
+            done[turns.index(n) + 1].set()
+
+        async def delegate(n):
+            async with anyio.create_task_group() as inner:
+                inner.start_soon(ask, n)
+
+        async with anyio.create_task_group() as group:
+            for n in range(3):
+                group.start_soon(delegate if way == "inner task" else ask, n)
+        lab.die()
+        return drawn
+
+    lab.kill(main)
+    assert (lab.run(main), len(lab.notes)) == ([1, 2, 3], 3)
 
 
 def test_one_that_had_not_asked_leaves_anothers_reply_to_it(lab, monkeypatch):

@@ -69,8 +69,11 @@ class Lab:
     def run(self, step, *args, run_id=RUN, budget=None, **options):
         with self.runtime(**options) as runtime:
             self.open_runtime = runtime
+            on_uvloop = self.backend == "uvloop"
             return anyio.run(
-                lambda: runtime.run(step, *args, run_id=run_id, budget=budget), backend=self.backend
+                lambda: runtime.run(step, *args, run_id=run_id, budget=budget),
+                backend="asyncio" if on_uvloop else self.backend,
+                backend_options={"use_uvloop": True} if on_uvloop else None,
             )
 
     def pause(self, step, *args, **options):

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import zlib
 from collections import Counter
+from contextvars import Context, ContextVar
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -19,6 +20,8 @@ from noetic_otel._ledger.node import Node
 from noetic_otel._store.states import StepState
 
 _STRAND = "_noetic_strand"
+_IN_CONTEXT: ContextVar[Strand | None] = ContextVar("noetic_otel.strand")
+"""For a trio task, which takes no new attribute."""
 _started: WeakKeyDictionary[object, Counter[str]] = WeakKeyDictionary()
 """How many strands each step, or each try of one, has started from each function."""
 
@@ -50,9 +53,9 @@ class Strand:
 
 
 def of(frame: Frame, task: object, job: object) -> Strand | None:
-    """``None`` for the step's own task, and for one whose start was not seen, as under trio."""
+    """``None`` for the step's own task, and for one whose start was not seen."""
     for holder in (task, job):
-        if (strand := getattr(holder, _STRAND, None)) is not None:
+        if (strand := _held_by(holder)) is not None:
             return strand if strand.frame is frame else None
     return None
 
@@ -72,5 +75,15 @@ def begin(frame: Frame, starter: Strand | None, work: Any) -> Strand | None:
     return Strand(frame, f"{frame.path} {label} {started[label]}")
 
 
-def give(holder: object, strand: Strand | None) -> None:
-    setattr(holder, _STRAND, strand)
+def give(holder: Any, strand: Strand | None) -> None:
+    try:
+        setattr(holder, _STRAND, strand)
+    except AttributeError:
+        holder.context.run(_IN_CONTEXT.set, strand)
+
+
+def _held_by(holder: object) -> Strand | None:
+    strand: Strand | None = getattr(holder, _STRAND, None)
+    if strand is None and isinstance(context := getattr(holder, "context", None), Context):
+        return context.get(_IN_CONTEXT)
+    return strand

@@ -33,6 +33,10 @@ from noetic_otel.errors import Halt
 
 # Threads that these start serve whoever comes, and each piece of their work has its own context.
 POOLS = ("concurrent.futures.", "multiprocessing.", "anyio._backends.", "trio._core.")
+_TASK_MAKERS = (
+    ("uvloop", "Loop", "create_task"),
+    ("trio._core._run", "Runner", "spawn_impl"),
+)
 _JOIN_SECONDS = 0.25
 _WORK = "_noetic_work"
 
@@ -366,12 +370,20 @@ def _start(start: Any, thread: Any) -> None:
     start(thread)
 
 
-@wrap(asyncio.BaseEventLoop, "create_task")
-def _create_task(create: Any, loop: Any, coro: Any, **options: Any) -> Any:
-    task = create(loop, coro, **options)
+def _create_task(create: Any, *args: Any, **options: Any) -> Any:
+    task = create(*args, **options)
     if (frame := CURRENT.peek()) is not None:
+        coro = task.get_coro() if hasattr(task, "get_coro") else getattr(task, "coro", None)
         strands.give(task, strands.begin(frame, _current_strand(frame), coro))
     return task
+
+
+@functools.cache
+def _track_tasks(loop: Any, method: str) -> None:
+    wrap(loop, method)(_create_task)
+
+
+_track_tasks(asyncio.BaseEventLoop, "create_task")
 
 
 def _is_shared(thread: threading.Thread) -> bool:
@@ -433,11 +445,14 @@ def _track(to_thread: Any) -> None:
     to_thread.run_sync = tracked
 
 
-def track_to_thread() -> None:
-    """Called as an attempt begins, since trio may have been imported after us."""
+def track_libraries() -> None:
+    """Called as an attempt begins, since trio and uvloop may have been imported after us."""
     _track(anyio.to_thread)
     if trios := sys.modules.get("trio.to_thread"):
         _track(trios)
+    for module, name, method in _TASK_MAKERS:
+        if hasattr(loop := getattr(sys.modules.get(module), name, None), method):
+            _track_tasks(loop, method)
 
 
 if hasattr(os, "register_at_fork"):

@@ -37,7 +37,7 @@ class Watcher:
 
     def start(self) -> None:
         with self._starting:
-            threads.track_to_thread()
+            threads.track_libraries()
             mark_log_records()
             if self._thread is None or not self._thread.is_alive():
                 self._thread = threading.Thread(
