@@ -71,14 +71,15 @@ groups:
       summary: 'Runs of {{ $labels.gen_ai_workflow_name }} failed: {{ $value }}'
       runbook: docs/guides/monitor/alerts.md#noeticrunfailed
   - alert: NoeticAttemptInterrupted
-    expr: sum by (service_name, gen_ai_workflow_name) (max_over_time(noetic_attempt_duration_seconds_count{noetic_outcome=~"interrupted"}[15m])
-      - last_over_time(noetic_attempt_duration_seconds_count{noetic_outcome=~"interrupted"}[1h] offset
-      15m) or max_over_time(noetic_attempt_duration_seconds_count{noetic_outcome=~"interrupted"}[15m]))
-      > 0
+    expr: sum by (service_name, gen_ai_workflow_name) (max_over_time(noetic_attempt_duration_seconds_count{noetic_outcome=~"interrupted",
+      noetic_interrupted_by!="shutdown"}[15m]) - last_over_time(noetic_attempt_duration_seconds_count{noetic_outcome=~"interrupted",
+      noetic_interrupted_by!="shutdown"}[1h] offset 15m) or max_over_time(noetic_attempt_duration_seconds_count{noetic_outcome=~"interrupted",
+      noetic_interrupted_by!="shutdown"}[15m])) > 0
     labels:
       severity: warning
     annotations:
-      summary: 'Attempts of {{ $labels.gen_ai_workflow_name }} were killed or stopped: {{ $value }}'
+      summary: 'Attempts of {{ $labels.gen_ai_workflow_name }} were killed, or a step exited: {{ $value
+        }}'
       runbook: docs/guides/monitor/alerts.md#noeticattemptinterrupted
   - alert: NoeticChannelDrop
     expr: sum by (service_name, gen_ai_workflow_name, noetic_channel_name) (max_over_time(noetic_channel_warnings_total{noetic_channel_warning=~".+_drop"}[15m])
@@ -101,9 +102,10 @@ groups:
         its work: {{ $value }}'
       runbook: docs/guides/monitor/alerts.md#noeticagentundelivered
   - alert: NoeticToolErrors
-    expr: (sum by (service_name, gen_ai_tool_name) (max_over_time(noetic_tool_duration_seconds_count{error_type=~".+"}[15m])
-      - last_over_time(noetic_tool_duration_seconds_count{error_type=~".+"}[1h] offset 15m) or max_over_time(noetic_tool_duration_seconds_count{error_type=~".+"}[15m]))
-      >= 5) >= 0.2 * sum by (service_name, gen_ai_tool_name) (max_over_time(noetic_tool_duration_seconds_count[15m])
+    expr: (sum by (service_name, gen_ai_tool_name) (max_over_time(noetic_tool_duration_seconds_count{error_type=~".+",
+      error_type!="interrupted"}[15m]) - last_over_time(noetic_tool_duration_seconds_count{error_type=~".+",
+      error_type!="interrupted"}[1h] offset 15m) or max_over_time(noetic_tool_duration_seconds_count{error_type=~".+",
+      error_type!="interrupted"}[15m])) >= 5) >= 0.2 * sum by (service_name, gen_ai_tool_name) (max_over_time(noetic_tool_duration_seconds_count[15m])
       - last_over_time(noetic_tool_duration_seconds_count[1h] offset 15m) or max_over_time(noetic_tool_duration_seconds_count[15m]))
     labels:
       severity: warning

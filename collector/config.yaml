@@ -82,7 +82,7 @@ connectors:
       - name: noetic.attempt.duration
         unit: s
         conditions: ['span.attributes["noetic.span.seq"] == 0']
-        attributes: [*workflow, &outcome {key: noetic.outcome}]
+        attributes: [*workflow, &outcome {key: noetic.outcome}, {key: noetic.interrupted.by, optional: true}]
         histogram: &duration
           value: span.attributes["seconds"]
           buckets: [0.01, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 180, 600, 1800, 7200]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import yaml
 
 from dashboards.promql import LOST_WORK, Series, label
-from noetic_otel._conventions import attrs, genai, metrics
+from noetic_otel._conventions import attrs, failures, genai, metrics
 
 WINDOW = "15m"
 STEP = (attrs.WORKFLOW, attrs.NODE_ID)
@@ -43,9 +43,10 @@ _store = f"store {_value_of(metrics.STORE_ID)}"
 _running = Series(metrics.RUNS_RUNNING)
 _tools = Series(metrics.TOOL_DURATION)
 _tool_calls = _tools.total(metrics.SERVICE, genai.TOOL_NAME, window=WINDOW)
-_tool_errors = _tools.where(attrs.ERROR_TYPE, ".+").total(
-    metrics.SERVICE, genai.TOOL_NAME, window=WINDOW
-)
+# A deploy interrupts every call in flight, and a kill has an alert of its own.
+_tools_failed = _tools.where(attrs.ERROR_TYPE, ".+").unless(attrs.ERROR_TYPE, "interrupted")
+_tool_errors = _tools_failed.total(metrics.SERVICE, genai.TOOL_NAME, window=WINDOW)
+_interrupted = Series(metrics.ATTEMPT_DURATION).where(attrs.OUTCOME, "interrupted")
 _spend = {
     each: Series(metrics.MODEL_COST).total(metrics.SERVICE, window=each) for each in ("1h", "1d")
 }
@@ -97,8 +98,8 @@ ALERTS = [
     Alert(
         "NoeticAttemptInterrupted",
         "warning",
-        _any(Series(metrics.ATTEMPT_DURATION).where(attrs.OUTCOME, "interrupted"), attrs.WORKFLOW),
-        f"Attempts of {_workflow} were killed or stopped: {{{{ $value }}}}",
+        _any(_interrupted.unless(failures.INTERRUPTED_BY, "shutdown"), attrs.WORKFLOW),
+        f"Attempts of {_workflow} were killed, or a step exited: {{{{ $value }}}}",
     ),
     Alert(
         "NoeticChannelDrop",

@@ -35,6 +35,10 @@ class Series:
     def where(self, attribute: str, pattern: str) -> Series:
         return replace(self, matchers=(*self.matchers, f'{self._label(attribute)}=~"{pattern}"'))
 
+    def unless(self, attribute: str, value: str) -> Series:
+        """A series that lacks the label stays."""
+        return replace(self, matchers=(*self.matchers, f'{self._label(attribute)}!="{value}"'))
+
     def selector(self) -> str:
         matchers = ", ".join(self.matchers)
         return series_name(self.metric) + (f"{{{matchers}}}" if matchers else "")

@@ -12,6 +12,9 @@ pytestmark = pytest.mark.stack
 
 DROPS = 'noetic_ledger_drops_total{noetic_drop_reason="%s"}'
 PAUSES = 'noetic_request_pauses_total{noetic_request_kind="%s"}'
+INTERRUPTED = (
+    'noetic_attempt_duration_seconds_count{noetic_outcome="interrupted",noetic_interrupted_by="%s"}'
+)
 QUEUED = 'otelcol_exporter_queue_size{exporter="otlp_http/index"}'
 SENT = 'otelcol_exporter_sent_spans{exporter="otlp_http/index"}'
 # The alert, a series that must fire it, and a like one that must not.
@@ -36,6 +39,7 @@ EVENTS = [
         'noetic_attempt_duration_seconds_count{noetic_outcome="interrupted"}',
         'noetic_attempt_duration_seconds_count{noetic_outcome="paused"}',
     ),
+    ("NoeticAttemptInterrupted", INTERRUPTED % "exit", INTERRUPTED % "shutdown"),
     (
         "NoeticChannelDrop",
         'noetic_channel_warnings_total{noetic_channel_warning="subscriber_drop"}',
@@ -61,6 +65,12 @@ LEVELS = [
         },
         [4, 40],
         [5, 20],
+    ),
+    (
+        "NoeticToolErrors",
+        {'noetic_tool_duration_seconds_count{error_type="interrupted"}': "0+5x20"},
+        [5, 20],
+        [],
     ),
     (
         "NoeticSpendHigh",

@@ -7,7 +7,7 @@ from urllib.error import HTTPError
 
 import pytest
 
-from noetic_otel._conventions import attrs, genai, metrics
+from noetic_otel._conventions import attrs, failures, genai, metrics
 from noetic_otel.sources import read_spans
 from scripts.stack import Stack, StackError, fetch, free_ports
 from tests.stack.queries import counted, eventually
@@ -76,6 +76,18 @@ def test_older_names_count_and_an_agents_own_usage_does_not(stack):
 
     [kept] = [each for each in read_spans([str(stack.archive)]) if each.name == "llm.call"]
     assert kept.attributes == older
+
+
+def test_a_shutdown_is_counted_apart_from_a_kill(stack):
+    killed = {attrs.SPAN_SEQ: 0, attrs.WORKFLOW: "w", attrs.OUTCOME: "interrupted"}
+    stopped = killed | {failures.INTERRUPTED_BY: "shutdown"}
+    send(stack, make_spans("deployed", ("a", killed), ("b", stopped), ("c", stopped)))
+
+    def attempts(by):
+        where = {failures.INTERRUPTED_BY: by}
+        return counted(stack, "deployed", metrics.ATTEMPT_DURATION, where=where)
+
+    eventually(lambda: (attempts(""), attempts("shutdown")), ({(): 1}, {(): 2}))
 
 
 def test_odd_values_spoil_no_other_count(stack):

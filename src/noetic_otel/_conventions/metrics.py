@@ -5,7 +5,7 @@ No label holds a run id, a path or a request id, so series grow with the code an
 
 from typing import Literal, NamedTuple
 
-from noetic_otel._conventions import attrs, context, genai
+from noetic_otel._conventions import attrs, context, failures, genai
 from noetic_otel._conventions.registry import attribute, metric
 
 Instrument = Literal["counter", "histogram", "gauge"]
@@ -65,7 +65,7 @@ ATTEMPT_DURATION = _declare(
     "noetic.attempt.duration",
     "histogram",
     "s",
-    (*_RUN, attrs.OUTCOME),
+    (*_RUN, attrs.OUTCOME, failures.INTERRUPTED_BY),
     "The seconds that each attempt took, counted when it ends.",
 )
 STEP_DURATION = _declare(

@@ -24,17 +24,18 @@ from noetic_otel._dashboards.queries import (
 from noetic_otel._dashboards.selection import Selection
 
 _ERROR = "coalesce(error_type, outcome)"
+_KILLED = "(outcome = 'interrupted' AND interrupted_by IS DISTINCT FROM 'shutdown')"
 _TOOL_OUTCOME = "CASE WHEN failed THEN 'failed' ELSE outcome END"
 
 
 def build(selection: Selection) -> Board:
     of_model = selection.if_narrowed("model", selection.among("model", "model"))
     calls = in_range(selection, "model_calls").where(of_model)
-    errors = calls.where("outcome IN ('failed', 'interrupted')")
+    errors = calls.where(f"outcome = 'failed' OR {_KILLED}")
     tools = in_range(selection, "tool_calls").where(
         "outcome NOT IN ('paused', 'waiting') AND coalesce(decision, 'approved') = 'approved'"
     )
-    tool_errors = tools.where("failed OR outcome = 'interrupted'")
+    tool_errors = tools.where(f"failed OR {_KILLED}")
     reanchors = calls.where("reanchor_reason IS NOT NULL")
     labelled = replace(
         calls,
@@ -75,14 +76,14 @@ def build(selection: Selection) -> Board:
     failed = errors.listing(
         "Model calls that failed",
         [RUN, model, Column("Error", _ERROR), TRACE],
-        "The latest 50 that raised or were interrupted.",
+        "The latest 50 that raised or were killed.",
         "Open the trace to see whether a retry followed.",
         width=12,
     )
     failed_tools = tool_errors.listing(
         "Tool calls that failed",
         [RUN, tool, Column("Error", _ERROR), TRACE],
-        "The latest 50 that raised, returned an error or were interrupted.",
+        "The latest 50 that raised, returned an error or were killed.",
         "Open the trace to see what the model did next.",
         width=12,
     )
@@ -149,7 +150,7 @@ def build(selection: Selection) -> Board:
                 Number(
                     "Errors",
                     errors.value(),
-                    "Model calls that failed or were interrupted.",
+                    "Model calls that failed or were killed. An orderly shutdown is no error.",
                     "See them by model and type below.",
                     warn_at=1,
                     runs=failed.title,
@@ -242,7 +243,7 @@ def build(selection: Selection) -> Board:
                 Ranking(
                     "Tool errors",
                     tool_errors.top(COUNT, "tool", _ERROR),
-                    "Calls that raised, returned an error or were interrupted.",
+                    "Calls that raised, returned an error or were killed.",
                     "For invalid arguments, improve the tool's description.",
                     runs=failed_tools.title,
                     width=8,

@@ -37,7 +37,7 @@ def add_model_calls(made: RunRows) -> tuple[int, int]:
                 _waste(made, node),
                 dialects.first_text(found, content.PROVIDER) or None,
                 dialects.first_text(found, dialects.MODEL) or None,
-                node.outcome,
+                *made.ending(node),
                 error_type(node.span),
                 *extent_cells(node),
                 *usage_cells(node.usage or NO_USAGE),
@@ -87,7 +87,7 @@ def add_tool_calls(made: RunRows) -> tuple[int, int]:
             (
                 *made.in_step(node),
                 tool,
-                node.outcome,
+                *made.ending(node),
                 failed,
                 error_type(node.span),
                 kind or None,

@@ -50,6 +50,14 @@ class RunRows:
         step = self.enclosing[node.index]
         return *self.of(node), step and step.step_id, step and step.path
 
+    def ending(self, node: Node) -> Row:
+        by = self._interruptions.get(node.attempt) if node.outcome == "interrupted" else None
+        return node.outcome, by
+
+    @cached_property
+    def _interruptions(self) -> dict[int, str | None]:
+        return {attempt.number: attempt.interrupted_by for attempt in self.run.attempts}
+
     @cached_property
     def by_id(self) -> dict[str, Node]:
         return {node.span.span_id: node for node in self.run.nodes}

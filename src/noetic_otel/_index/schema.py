@@ -80,6 +80,10 @@ _CALLER: Final[Spec] = (
     TEXT,
     "The step, agent or tool that it is, or that made the model call. Group costs by this.",
 )
+_CALL_ENDING: Final[tuple[Spec, ...]] = (
+    ("outcome", TEXT, "How it ended, such as `completed` or `failed`."),
+    ("interrupted_by", TEXT, "Its attempt's `interrupted_by`, if its outcome is `interrupted`."),
+)
 _TOKENS: Final[tuple[Spec, ...]] = (
     ("input_tokens", INT, "Input tokens, cached ones included."),
     ("output_tokens", INT, "Tokens that models wrote."),
@@ -212,7 +216,7 @@ MODEL_CALLS: Final = _of_spans(
     ("waste", TEXT, "`spent_twice` or `lost`, if its cost is a part of that figure of the run."),
     ("provider", TEXT, "Who served it."),
     ("model", TEXT, "The model's name."),
-    ("outcome", TEXT, "How it ended, such as `completed` or `failed`."),
+    *_CALL_ENDING,
     ("error_type", TEXT, "The type of its error, if it had one."),
     *_EXTENT,
     *_TOKENS,
@@ -228,7 +232,7 @@ TOOL_CALLS: Final = _of_spans(
     "A tool call that ran or was refused. One that waits for a person is in `requests`.",
     *_IN_STEP,
     ("tool", TEXT, "The tool's name."),
-    ("outcome", TEXT, "How it ended, such as `completed` or `failed`."),
+    *_CALL_ENDING,
     ("failed", BOOL, "It raised, or its result was an error. A denial is no failure."),
     ("error_type", TEXT, "The type of its error, if it had one."),
     ("error_kind", TEXT, "`invalid_input`, `precondition`, `transient` or `fatal`."),
