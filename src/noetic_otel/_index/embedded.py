@@ -34,11 +34,9 @@ _SETTINGS: dict[str, Any] = {
     "autoinstall_known_extensions": False,
     "autoload_known_extensions": False,
     "python_enable_replacements": False,
-    # Past this it spills to the index's folder. The default is most of the machine's memory.
-    "memory_limit": "512MB",
     # Each checkpoint compresses every table's last block anew.
     "checkpoint_threshold": "96MB",
-    "threads": min(4, os.cpu_count() or 1),
+    **index_folder.LIMITS,
 }
 _VECTOR = 2048
 _DAMAGE = (duckdb.IOException, duckdb.SerializationException)
@@ -103,7 +101,7 @@ class EmbeddedIndex:
             self._temporary = tempfile.TemporaryDirectory(prefix="noetic-index-")
             folder = Path(self._temporary.name)
         self.folder = folder
-        self._path = folder / "index.duckdb"
+        self._path = folder / index_folder.FILE
 
     def close(self) -> None:
         if self._temporary:
@@ -124,6 +122,7 @@ class EmbeddedIndex:
             except (*_DAMAGE, duckdb.InternalException, duckdb.CatalogException, _Outdated):
                 self._remove()
                 self._update(exact, progress)
+            (self.folder / index_folder.BEHIND).unlink(missing_ok=True)
 
     def query(
         self, sql: str, parameters: Sequence[Any] = (), *, window: Window | None = None
@@ -136,17 +135,19 @@ class EmbeddedIndex:
 
     def _read(self, ask: Callable[[duckdb.DuckDBPyConnection], T], *, again: bool = True) -> T:
         with self._locked(shared=True):
-            damaged = self._path.exists()
+            damaged = False
             try:
-                with closing(self._connect(read_only=True)) as connection:
-                    return ask(connection)
+                if not (again and (self.folder / index_folder.BEHIND).exists()):
+                    with closing(self._connect(read_only=True)) as connection:
+                        return ask(connection)
             except _DAMAGE:
                 if not again:
                     raise
+                damaged = self._path.exists()
         if damaged:
             with self._locked(shared=False):
                 self._remove()
-        # Otherwise it has never been made, or `clear` has removed it.
+        # Otherwise it has never been made, `clear` has removed it, or `prune` has taken runs out.
         self.update()
         return self._read(ask, again=False)
 

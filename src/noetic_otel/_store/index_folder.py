@@ -1,6 +1,6 @@
 """Where an embedded index lies, and who may use it when.
 
-The store has to know this much, so that ``clear`` leaves nothing of a run in its index.
+The store has to know this much, so that ``clear`` and ``prune`` leave nothing in its index.
 """
 
 from __future__ import annotations
@@ -12,11 +12,20 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from noetic_otel._store.database import Database
 from noetic_otel._store.presence import try_lock
 from noetic_otel._store.rows import log
 
+FILE = "index.duckdb"
+BEHIND = "behind"
+"""While this file exists, the index may lack runs that a reader has seen it take in."""
+LIMITS: dict[str, Any] = {
+    # Past this it spills to the index's folder. The default is most of the machine's memory.
+    "memory_limit": "512MB",
+    "threads": min(4, os.cpu_count() or 1),
+}
 _LOCK = "lock"
 
 
@@ -62,9 +71,14 @@ def empty(folder: Path) -> None:
 
 def discard(database: Database) -> None:
     """DuckDB keeps what was deleted in its free blocks, so the whole index goes."""
+    clean(database, empty)
+
+
+def clean(database: Database, remove: Callable[[Path], None]) -> None:
+    """Call ``remove`` for each index of the store, once nobody is using that."""
     for folder in filter(os.path.isdir, store_folders(database)):
         try:
             with locked(folder, shared=False):
-                empty(folder)
+                remove(folder)
         except OSError as error:
-            log.warning("%s keeps what was erased. Remove that folder: %s.", folder, error.strerror)
+            log.warning("%s keeps removed runs. Remove that folder: %s.", folder, error.strerror)

@@ -15,7 +15,7 @@ from msgspec import Struct, field
 
 from noetic_otel._conventions import attrs, genai
 from noetic_otel._conventions.span import Span
-from noetic_otel._store import Store, open_sql_store, rows, span_rows
+from noetic_otel._store import Store, index_pruning, open_sql_store, rows, span_rows
 from noetic_otel._store.database import Query, among, in_parts
 from noetic_otel._store.records import Request, Start
 from noetic_otel._store.removals import Past, value_name
@@ -59,6 +59,7 @@ class _Tick(Struct, gc=False):
     ended_at: float
     began_ns: int
     path: str
+    run_key: int
     keys: list[int] = field(default_factory=list)
     logs: list[bytes] = field(default_factory=list)
     size: int = 0
@@ -113,6 +114,8 @@ class _Pruner:
         self._keep_unsent = keep_unsent
         self._include_unresolved = include_unresolved
         self._parents: set[str | None] = set()
+        self._changed: set[int] = set()
+        """The keys of the runs that have gone, or have lost ticks."""
         size = self._database.size()
         if not dry_run:
             store.transient.remove_expired()
@@ -128,15 +131,19 @@ class _Pruner:
         cutoff = -math.inf if older_than is None else time.time() - older_than
         limit = math.inf if max_bytes is None else max_bytes
         finished, unfinished = self._sort_runs()
-        for run in finished:
-            if run.updated_at > cutoff and self._used() <= limit:
-                break
-            self._remove_run(run)
-        if older_than is not None or self._used() > limit:
-            ticks = [tick for key in unfinished for tick in self._settled_ticks(key)]
-            oldest_first = deque(sorted(ticks, key=lambda tick: tick.ended_at))
-            while batch := self._next_ticks(oldest_first, cutoff, limit):
-                self._remove_ticks(batch)
+        try:
+            for run in finished:
+                if run.updated_at > cutoff and self._used() <= limit:
+                    break
+                self._remove_run(run)
+            if older_than is not None or self._used() > limit:
+                ticks = [tick for key in unfinished for tick in self._settled_ticks(key)]
+                oldest_first = deque(sorted(ticks, key=lambda tick: tick.ended_at))
+                while batch := self._next_ticks(oldest_first, cutoff, limit):
+                    self._remove_ticks(batch)
+        finally:
+            if self._changed:
+                index_pruning.forget(self._database, self._changed)
         result.over_size = self._used() > limit
         if result.dry_run:
             result.bytes_after = min(result.bytes_before, self._estimate())
@@ -213,6 +220,7 @@ class _Pruner:
                     self._remember(query, run.parent, Past(0, True))
                 delete_rows(query, run.run_id)
         if not result.dry_run:
+            self._changed.add(run.key)
             database.let_others_write()
         result.runs.append(run.run_id)
         result.spans += spans
@@ -248,7 +256,7 @@ class _Pruner:
                 tick = members.get(span.parent_id or "")
                 if tick is None and span.attributes.get(attrs.TICK_SETTLED) is True:
                     path = span.attributes.get(attrs.STEP_PATH, "")
-                    ticks.append(tick := _Tick(span.end_ns / 1e9, span.start_ns, path))
+                    ticks.append(tick := _Tick(span.end_ns / 1e9, span.start_ns, path, run_key))
                 if tick is not None:
                     members[span.span_id] = tick
                 elif ticks and _is_from_a_wait(span):
@@ -298,6 +306,7 @@ class _Pruner:
         with self._database.write() as query:
             _delete(query, "noetic_spans", "id", [key for tick in ticks for key in tick.keys])
             _delete(query, "noetic_logs", "log", [log for tick in ticks for log in tick.logs])
+        self._changed.update(tick.run_key for tick in ticks)
         self._database.let_others_write()
 
 
