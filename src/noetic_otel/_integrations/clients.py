@@ -9,6 +9,7 @@ import sys
 from typing import Any, TypeVar, cast
 
 from noetic_otel._integrations.chat import Prices
+from noetic_otel._integrations.google_uploads import record_uploads
 from noetic_otel._integrations.http.hooks import library_of, recording_client
 from noetic_otel._integrations.http.transport import Options
 from noetic_otel._integrations.litellm import DurableRouter, durable_agents_model, durable_function
@@ -26,6 +27,7 @@ _RESOURCES = """
     Completions Responses Embeddings Messages Images Speech Transcriptions Translations Videos
     Moderations Decisions
     """.split()  # noqa: SIM905
+_GOOGLE_PARTS = ("aio", "models", "batches", "tunings", "caches", "files", "file_search_stores")
 
 
 def durable(client: T, *, prices: Prices = None) -> T:
@@ -105,7 +107,10 @@ def _google(client: Any, options: Options) -> Any:
     wrapped = copy.copy(client)
     # The original closes the connections when it is collected.
     wrapped._original, wrapped._api_client = client, api
-    wrapped._aio, wrapped._models = type(client.aio)(api), type(client.models)(api)
+    for name in _GOOGLE_PARTS:
+        setattr(wrapped, f"_{name}", type(getattr(client, name))(api))
+    record_uploads(wrapped)
+    record_uploads(wrapped.aio)
     return wrapped
 
 

@@ -44,6 +44,10 @@ _CALLS = """
     decisions batch_completion batch_completion_fastest_response
     batch_completion_one_model_multiple_requests
     """.split()  # noqa: SIM905
+_CREATIONS = """
+    create_file create_batch create_fine_tuning_job create_container upload_container_file
+    create_skill vector_store_create vector_store_file_create
+    """.split()  # noqa: SIM905
 _NATIVE = ("ocr", "messages", "create")
 _PROMPT_FIRST = {"image_generation": "prompt", "moderation": "input", "responses": "input"}
 _FALLBACKS = ("fallbacks", "context_window_fallbacks", "content_policy_fallbacks")
@@ -54,7 +58,7 @@ class DurableRouter:
 
     def __init__(self, router: Any, options: Options) -> None:
         vars(self)["_router"] = router
-        for name in (*_CALLS, *(f"a{each}" for each in _CALLS)):
+        for name in (prefix + each for each in (*_CALLS, *_CREATIONS) for prefix in ("", "a")):
             if function := getattr(router, name, None):
                 vars(self)[name] = durable_function(function, options, router, name)
 
@@ -90,10 +94,16 @@ def durable_function(
     name = name or str(function.__name__)
     router = router or getattr(function, "__self__", None)
     parameters = _parameters(function, name, router)
+    # The module of vector stores calls its function plain ``create``.
+    is_creation = name.removeprefix("a") in _CREATIONS or "vector_stores" in str(
+        getattr(function, "__module__", None)
+    )
 
     def prepared(
         frame: Frame, args: tuple[Any, ...], given: dict[str, Any]
     ) -> tuple[Options, Callable[[], Any]]:
+        if is_creation:
+            return options, functools.partial(function, *args, **given)
         if name.endswith(_NATIVE):
             raise _refusal(f"LiteLLM makes {name}() with a client of its own, in native code,")
         named = dict(zip(parameters, args, strict=False)) | given

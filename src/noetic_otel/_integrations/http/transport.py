@@ -14,11 +14,12 @@ from typing import Any
 from noetic_otel._core import Frame
 from noetic_otel._integrations import instrumentation
 from noetic_otel._integrations.chat import Chat, Prices, Recording, TheirModel, calling_frame
+from noetic_otel._integrations.creations import in_thread
 from noetic_otel._integrations.http import replies
 from noetic_otel._integrations.http.exchange import HttpReply, body_of
 from noetic_otel._integrations.http.framing import Chunks
 from noetic_otel._integrations.http.questions import is_model_call, question_of
-from noetic_otel._integrations.http.uploads import Upload, is_upload
+from noetic_otel._integrations.http.resources import Creation, is_creation
 from noetic_otel._steps.signature import Arguments, arguments_of
 from noetic_otel.errors import UsageError
 
@@ -47,8 +48,9 @@ class Transport:
 
     def handle_request(self, request: Any) -> Any:
         parent = _parent_for(request)
-        if parent and is_upload(request):
-            return Upload(self._library, self._inner, request).send(parent)
+        if parent and is_creation(request):
+            creation = Creation(self._library, self._inner, request, is_async=False)
+            return in_thread(creation.send(parent))
         call = self._call(parent, request, request.read()) if parent else None
         if parent is None or call is None:
             return self._inner.handle_request(request)
@@ -74,8 +76,8 @@ class Transport:
 
     async def handle_async_request(self, request: Any) -> Any:
         parent = _parent_for(request)
-        if parent and is_upload(request):
-            return await Upload(self._library, self._inner, request).send_async(parent)
+        if parent and is_creation(request):
+            return await Creation(self._library, self._inner, request, is_async=True).send(parent)
         call = self._call(parent, request, await request.aread()) if parent else None
         if parent is None or call is None:
             return await self._inner.handle_async_request(request)
@@ -140,9 +142,10 @@ def _unretried(request: Any) -> Iterator[None]:
 
 
 def _parent_for(request: Any) -> Frame | None:
-    if request.method == "POST" and (is_model_call(request.url.path) or is_upload(request)):
-        return calling_frame()
-    return None
+    if request.method != "POST" or (frame := calling_frame()) is None:
+        return None
+    is_step = is_model_call(request.url.path) or (is_creation(request) and not frame.is_proxy)
+    return frame if is_step else None
 
 
 @dataclass
