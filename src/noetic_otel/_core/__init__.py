@@ -9,6 +9,7 @@ from noetic_otel._core.current import (
 )
 from noetic_otel._core.deadlines import Limit, block_until, wait_until
 from noetic_otel._core.decorator import AsyncStep, combinator, publish
+from noetic_otel._core.failures import FAILED_CALL
 from noetic_otel._core.history import History
 from noetic_otel._core.interface import (
     CURRENT,
@@ -31,6 +32,7 @@ from noetic_otel._core.waits import OpenWait, look_aside, take_turn, traced_wait
 
 __all__ = [
     "CURRENT",
+    "FAILED_CALL",
     "MODEL_DRIVEN",
     "NO_HOOKS",
     "AsyncStep",

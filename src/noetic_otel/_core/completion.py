@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from noetic_otel._conventions import attrs, names
+from noetic_otel._conventions import attrs, genai, names
 from noetic_otel._conventions.span import MAX_ITEMS
 from noetic_otel._core import doubt, edits, failures, lost_answers, settling, unparsed
 from noetic_otel._core.attempt import OpenFrame
@@ -53,6 +53,8 @@ def complete(frame: OpenFrame, value: Any) -> None:
     attributes = frame.span.record.attributes
     with attempt.transaction:
         call.hooks.on_value(frame, value)
+        if start.kind == genai.CHAT:
+            failures.keep_before_fallback(frame)
         if (events := attempt.channels.events).drafts:
             events.end_draft(frame.path, STOP, "end_turn")
         skipped = _reason_to_skip(frame, call, encoded.output or b"")
@@ -184,7 +186,7 @@ def _prepare_for_next_try(frame: OpenFrame, call: Call, start: Start, error: Bas
     attempt, node = frame.attempt, frame.node
     attempt.left_by_tries.update(list(frame.footprint.writes))
     if frame.parent is attempt.top and start.state is StepState.FAILED:
-        attempt.tree.forget_errors()
+        failures.forget(frame, error)
     if frame.is_stopping:
         return
     if not node.keyed:

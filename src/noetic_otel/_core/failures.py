@@ -1,24 +1,30 @@
-"""Keeps the failures that a run went on from before it began to wait.
+"""Keeps the failures that a run went on from before it began to wait, or to another model.
 
 A step that failed usually runs again on a resume. But a run that waits is resumed as a matter of
 course, and must come back by the way it went: a poll that failed ten times must not be made ten
 more times at each wake-up, nor succeed at the first and leave ten reminders unexplained.
+
+So must a run that fell back from one model to another. If the first were to answer on a resume, the
+run would pay again, and go on from another reply than the one that it has acted on.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
-from noetic_otel._core import doubt, replay
+from noetic_otel._conventions import genai
+from noetic_otel._core import doubt, replay, unparsed
 from noetic_otel._core.attempt import Attempt, OpenFrame
 from noetic_otel._core.wait_book import Failure
-from noetic_otel._ledger import effects
+from noetic_otel._ledger import effects, values
 from noetic_otel._ledger.node import Node
 from noetic_otel._ledger.values import Undecodable, Unserialisable
 from noetic_otel._store.states import StepState
 from noetic_otel.errors import UsageError
 
+FAILED_CALL = "_noetic_failed_call"
+"""The attribute with a failed model call's path: of its error, or of that error's ``response``."""
 _LONGEST_ERROR = 65_536
 
 
@@ -27,14 +33,21 @@ def note(frame: OpenFrame, error: BaseException) -> None:
     footprint, node, attempt = frame.footprint, frame.node, frame.attempt
     assert node.start is not None
     node.start.footprint, node.start.raised, failure = None, None, Failure(node, None, b"")
+    attempt.waits.has_done_work |= not node.ordinals
     # An agent has its failed calls in its log.
     own = frame.call is not None and node.keyed and frame.call.own_key
     if own or isinstance(error, UsageError):
         return
+    model = frame.call.subject if frame.call and node.start.kind == genai.CHAT else None
+    if model is not None:
+        vars(error)[FAILED_CALL] = node.path
     if not (footprint.received or frame.open_below):
         with contextlib.suppress(Unserialisable), attempt.memory:
             if footprint.arguments is None or footprint.arguments.changes(None) is None:
-                failure = Failure(node, doubt.encode_error(error), footprint.encode())
+                encoded = doubt.encode_error(error) or (_encode_bare(error) if model else None)
+                before = attempt.waits.failures.get(node.path)
+                tries = before.tries + 1 if before else 1
+                failure = Failure(node, encoded, footprint.encode(), tries, model)
     # The error alone must stand for the step, and a hook cannot redact it without changing it.
     fit = not (footprint.writes or footprint.sends) and frame.span.content.redact is None
     if fit and len(failure.error or b"") <= _LONGEST_ERROR:
@@ -42,16 +55,50 @@ def note(frame: OpenFrame, error: BaseException) -> None:
     attempt.waits.note_failure(failure)
 
 
-def keep(attempt: Attempt) -> None:
-    """In a new wait's first commit.
+def _encode_bare(error: BaseException) -> bytes:
+    """A library's error may hold its HTTP response, for which ``None`` then stands."""
+    fields = dict.fromkeys(vars(error))
+    for name, value in vars(error).items():
+        with contextlib.suppress(Unserialisable):
+            values.encode(value)
+            fields[name] = value
+    return values.encode([type(error), error.args, fields])
 
-    An equal call is from now on a new one, unless it must meet a side effect that this one began.
-    """
+
+def keep(attempt: Attempt) -> None:
+    """In a new wait's first commit."""
     found, attempt.waits.failures = attempt.waits.failures, {}
-    standing = {each.node: each for each in found.values() if _stands(each.node)}
+    _keep(attempt, found.values())
+
+
+def keep_before_fallback(frame: OpenFrame) -> None:
+    """In the commit of a model's reply: keep what other models had failed with before it began.
+
+    Libraries make each call in a new task or under a step of its own, so only the time links them.
+    """
+    book, call, began = frame.attempt.waits, frame.call, frame.span.record.start_ns / 1e9
+    assert call is not None
+    book.has_done_work = True
+    found = [
+        each
+        for each in book.failures.values()
+        if each.model not in (None, call.subject)
+        and (start := each.node.start)
+        and start.step_id == call.step.id
+        and start.failed_at <= began
+        and not each.node.open
+    ]
+    for each in found:
+        del book.failures[each.node.path]
+    _keep(frame.attempt, found)
+
+
+def _keep(attempt: Attempt, found: Iterable[Failure]) -> None:
+    """An equal call is from now on a new one, unless it must meet a side effect that one began."""
+    standing = {each.node: each for each in found if _stands(each.node)}
     # One with a side effect under it runs again, to meet that, and a new try shares its rows.
     retried = {node for node in standing if node.keyed or _has_effects_below(node)}
-    for node, error, footprint in standing.values():
+    for node, error, footprint, tries, model in standing.values():
         start, parent = node.start, node.parent
         assert start is not None and parent is not None
         if error is None or node in retried:
@@ -60,6 +107,7 @@ def keep(attempt: Attempt) -> None:
         # Its row has room for only the latest of its failures.
         attempt.waits.would_lose_work |= node.repeat and not retried.isdisjoint(node.ancestors())
         start.error, start.footprint = error, footprint
+        start.failed_tries = tries if model else 0
         attempt.tree.errors[start.path] = start
         attempt.transaction.save_start(start)
         for offered in () if node.has_effect else (parent.failed or {}).values():
@@ -88,6 +136,33 @@ def kept(parent: OpenFrame, node: Node) -> tuple[BaseException, Callable[[], obj
         return error, replay.prepare_effects(parent, stored)
     except Undecodable:
         return None
+
+
+def note_replay(frame: OpenFrame) -> None:
+    """An SDK tries a model call several times before it gives up, and each try must fail again."""
+    node = frame.node
+    if node.start is not None and node.start.failed_tries:
+        node.visits += 1
+        if node.visits < node.start.failed_tries:
+            frame.attempt.tree.unclaim(node)
+
+
+def forget(root: OpenFrame, error: BaseException) -> None:
+    """The run has failed. A model's error still stands if the run failed of something else.
+
+    An attempt that fails with no work done may be failing for want of that model's reply.
+    """
+    tree, others = root.attempt.tree, set()
+    if root.halted or root.attempt.waits.has_done_work:
+        others = {path for path, start in tree.errors.items() if start.failed_tries}
+    seen, stack = set(), [error] if others else []
+    while stack:
+        if id(each := stack.pop()) not in seen:
+            seen.add(id(each))
+            for holder in (each, vars(each).get("response")):
+                others.discard(getattr(holder, FAILED_CALL, ""))
+            stack += unparsed.behind(each)
+    tree.forget_errors(but=others)
 
 
 def _may_run_again(node: Node) -> bool:

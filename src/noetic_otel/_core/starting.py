@@ -12,6 +12,7 @@ from noetic_otel._core import (
     completion,
     doubt,
     edits,
+    failures,
     marker,
     replay,
     requests,
@@ -87,6 +88,7 @@ def admit(parent: OpenFrame, call: Call, caller: Caller) -> OpenFrame | Served |
                 frame.span.record.attributes[attrs.ERROR_REPLAYED] = True
                 footprint()
                 completion.withhold(frame, error)
+                failures.note_replay(frame)
                 caller.failed_at = frame.history.row.failed_at
                 raise error
             case Wait(reason, topic, due_turn):
@@ -272,7 +274,7 @@ def _start(frame: OpenFrame, call: Call, row: Start, cause: str | None) -> None:
             start.settings, start.reshaped, start.memo = row.settings, epoch, None
         start.kind, start.version = row.kind, row.version
         start.guarded, start.attempt, start.error = row.guarded, row.attempt, None
-        start.place = row.place
+        start.place, start.failed_tries = row.place, 0
         if frame.node.keyed:
             start.digest, start.held = row.digest, None if start.held is None else row.held
             start.checks = identity.argument_checks(call.arguments.json)

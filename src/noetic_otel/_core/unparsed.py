@@ -188,10 +188,11 @@ def _parse_errors(error: BaseException) -> Iterator[BaseException]:
             if names & _PARSE_ERRORS:
                 yield each
             else:
-                stack += _behind(each)
+                stack += behind(each)
 
 
-def _behind(error: BaseException) -> Sequence[BaseException]:
+def behind(error: BaseException) -> Sequence[BaseException]:
+    """The errors that it stands for."""
     if isinstance(error, BaseExceptionGroup):
         return error.exceptions
     if error.__cause__ is not None:

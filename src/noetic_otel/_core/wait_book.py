@@ -46,6 +46,9 @@ class Failure(NamedTuple):
     error: bytes | None
     """``None`` if it cannot be raised again in the step's place."""
     footprint: bytes
+    tries: int = 1
+    model: str | None = None
+    """Whom it asked, if it is a model call."""
 
 
 class Timeout(NamedTuple):
@@ -104,6 +107,8 @@ class WaitBook:
         self.halted: list[ListedWait] = []
         """Those that a stop has ended, and that the next attempt will take up."""
         self.failures: dict[str, Failure] = {}
+        self.has_done_work = False
+        """A model call has ended in this attempt, or a step that called no other has failed."""
         self.before_new_wait: list[Callable[[], None]] = []
         """Each adds to a new wait's first commit what a resume needs to come back to it."""
         self.timeouts: list[Timeout] = []

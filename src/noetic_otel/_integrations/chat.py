@@ -52,6 +52,8 @@ class ReplyFailed(Exception):
     code: str | None = None
     """The provider's own."""
     request_id: str | None = None
+    stored: Any = None
+    """The response, for a resume that must take the same fallback."""
 
     def __init__(self, message: str, kind: str = "unknown") -> None:
         super().__init__(message)

@@ -223,12 +223,17 @@ class Tree:
             start.doubt = None
             self.changed.append(start)
 
-    def forget_errors(self) -> None:
+    def forget_errors(self, but: Collection[str] = ()) -> None:
         """The run has failed. To raise its errors again would make every resume fail as well."""
-        for start in self.errors.values():
+        for path in [path for path in self.errors if path not in but]:
+            start = self.errors.pop(path)
             start.error = None
             self.changed.append(start)
-        self.errors.clear()
+
+    def unclaim(self, node: Node) -> None:
+        """The next equal call is to have this row before any other."""
+        node.claimed = False
+        _offer(node)
 
     def offer_again(self, node: Node, digests: Collection[str]) -> None:
         """The step has failed, so the next equal call under its parent is a new try of it."""

@@ -224,6 +224,8 @@ class Start(Struct, array_like=True, gc=False):
     """Where the task or thread that called it stood, if that was not its parent's own."""
     unparsed_in: int = 0
     """The latest attempt that failed to parse a reply at or under it, whose value is then stale."""
+    failed_tries: int = 0
+    """For a model call that the run went on from: how many of its tries ended in ``error``."""
 
 
 class Tally(Struct, frozen=True, array_like=True, gc=False):

@@ -25,8 +25,8 @@ _KEPT_HEADERS = ("content-type", *_ID_HEADERS)
 class HttpReply(Reply[bytes]):
     """Its pieces are what its ``framing`` cuts a stream into, or else the one whole body."""
 
-    def __init__(self, question: Question) -> None:
-        self._question = question
+    def __init__(self, question: Question, secrets: Sequence[str] = ()) -> None:
+        self._question, self._secrets = question, secrets
         self._format = question.format(question.body)
         self._pieces: list[bytes] = []
         self._data = b""
@@ -103,7 +103,19 @@ class HttpReply(Reply[bytes]):
         if failed is not None:
             failed.status_code = self._status
             failed.request_id = next(filter(None, map(self._headers.get, _ID_HEADERS)), None)
+            failed.stored = self._failed_response(failed)
         return failed
+
+    def _failed_response(self, failed: ReplyFailed) -> Json:
+        """An error's text may quote a credential, or a part of one that was refused."""
+        body = b"".join(self._pieces)
+        may_quote = self._status in (401, 403) or self._question.held_credentials
+        if not (may_quote or any(secret.encode() in body for secret in self._secrets)):
+            return self._response()
+        error = {"message": "It failed in an earlier attempt.", "code": failed.code}
+        status = self._status if self._status >= 400 else 500
+        headers = self._headers | {"content-type": "application/json"}
+        return stored_response(status, headers, json.dumps({"error": error}))
 
     def _is_whole(self) -> bool:
         if self._is_plain:

@@ -11,9 +11,16 @@ from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
-from noetic_otel._core import Frame
+from noetic_otel._core import FAILED_CALL, Frame
 from noetic_otel._integrations import instrumentation
-from noetic_otel._integrations.chat import Chat, Prices, Recording, TheirModel, calling_frame
+from noetic_otel._integrations.chat import (
+    Chat,
+    Prices,
+    Recording,
+    ReplyFailed,
+    TheirModel,
+    calling_frame,
+)
 from noetic_otel._integrations.creations import in_thread
 from noetic_otel._integrations.http import replies
 from noetic_otel._integrations.http.exchange import HttpReply, body_of
@@ -54,8 +61,11 @@ class Transport:
         call = self._call(parent, request, request.read()) if parent else None
         if parent is None or call is None:
             return self._inner.handle_request(request)
-        with _unretried(request):
-            recording = call.chat.begin_sync(parent, call.reply)
+        try:
+            with _unretried(request):
+                recording = call.chat.begin_sync(parent, call.reply)
+        except ReplyFailed as earlier:
+            return call.failed_again(earlier)
         if not isinstance(recording, Recording):
             return call.replayed(recording)
         with recording.waiting():
@@ -69,10 +79,10 @@ class Transport:
                     response.close()
         if call.reply.framing is None:
             recording.finish()
-            return call.passed_on(response, content=response.content)
+            return call.passed_on(response, recording, content=response.content)
         pieces = recording.handed_over(_pieces(response, call.reply.framing))
         stream = _streams(self._library)[0](pieces, response, recording, call.reply)
-        return call.passed_on(response, stream=stream)
+        return call.passed_on(response, recording, stream=stream)
 
     async def handle_async_request(self, request: Any) -> Any:
         parent = _parent_for(request)
@@ -81,8 +91,11 @@ class Transport:
         call = self._call(parent, request, await request.aread()) if parent else None
         if parent is None or call is None:
             return await self._inner.handle_async_request(request)
-        with _unretried(request):
-            recording = await call.chat.begin(parent, call.reply)
+        try:
+            with _unretried(request):
+                recording = await call.chat.begin(parent, call.reply)
+        except ReplyFailed as earlier:
+            return call.failed_again(earlier)
         if not isinstance(recording, Recording):
             return call.replayed(recording)
         async with recording.waiting_async():
@@ -96,10 +109,10 @@ class Transport:
                     await response.aclose()
         if call.reply.framing is None:
             await recording.finish_async()
-            return call.passed_on(response, content=response.content)
+            return call.passed_on(response, recording, content=response.content)
         pieces = await recording.handed_over_async(_pieces_async(response, call.reply.framing))
         stream = _streams(self._library)[1](pieces, response, recording, call.reply)
-        return call.passed_on(response, stream=stream)
+        return call.passed_on(response, recording, stream=stream)
 
     def _call(self, parent: Frame, request: Any, content: bytes) -> _Call | None:
         if (question := question_of(request.url.path, request.headers, content)) is None:
@@ -118,7 +131,7 @@ class Transport:
             memo=options.memo(model.name),
         )
         instrumentation.disown_enclosing_report()
-        reply = HttpReply(question)
+        reply = HttpReply(question, _secrets_of(request))
         # OpenAI's protocol tells a stream's usage only to those who ask. A signed body is fixed.
         reply.hides_usage = (
             format is replies.Completions
@@ -139,6 +152,12 @@ def _unretried(request: Any) -> Iterator[None]:
             bases = type(error), sys.modules["anthropic"].AnthropicError
             error.__class__ = type(type(error).__name__, bases, {})
         raise
+
+
+def _secrets_of(request: Any) -> list[str]:
+    named = [*request.headers.items(), *request.url.params.items()]
+    found = (value for name, value in named if name.endswith(("authorization", "key", "token")))
+    return [secret for value in found for secret in value.split()[-1:]]
 
 
 def _parent_for(request: Any) -> Frame | None:
@@ -162,6 +181,18 @@ class _Call:
     def replayed(self, stored: Any) -> Any:
         if self.options.earlier:
             stored = self.options.earlier[1](stored)
+        return self._response(stored)
+
+    def failed_again(self, earlier: ReplyFailed) -> Any:
+        if earlier.stored is None:
+            raise earlier
+        response = self._response(earlier.stored)
+        # The SDK will try as often as it did, but has nothing to wait for.
+        response.headers["retry-after-ms"] = "1"
+        setattr(response, FAILED_CALL, getattr(earlier, FAILED_CALL))
+        return response
+
+    def _response(self, stored: Any) -> Any:
         stream = self.library.ByteStream(body_of(stored))
         return self.library.Response(stored["status"], headers=stored["headers"], stream=stream)
 
@@ -191,13 +222,22 @@ class _Call:
         self.reply.open(response.status_code, response.headers)
         return self.reply.framing is not None
 
-    def passed_on(self, response: Any, *, content: bytes = b"", stream: Any = None) -> Any:
-        return self.library.Response(
+    def passed_on(
+        self,
+        response: Any,
+        recording: Recording[bytes],
+        *,
+        content: bytes = b"",
+        stream: Any = None,
+    ) -> Any:
+        passed = self.library.Response(
             response.status_code,
             headers=_decoded(response.headers),
             stream=stream or self.library.ByteStream(content),
             extensions=response.extensions,
         )
+        setattr(passed, FAILED_CALL, recording.step.frame.path)
+        return passed
 
 
 def _decoded(headers: Any) -> list[tuple[bytes, bytes]]:
