@@ -295,7 +295,7 @@ NO_EFFECT = attribute(
 ERROR_REPLAYED = attribute(
     "noetic.step.error_replayed",
     "bool",
-    "side effects, and steps that failed before a wait",
+    "side effects, and steps that failed before a wait or a model's fallback",
     "True if the step did not run, but raised again the error that it had raised before.",
 )
 OUTPUT_DIGEST = attribute(
