@@ -26,6 +26,7 @@ from noetic_otel._store.database import (
 from noetic_otel._store.heartbeat import Heartbeat
 from noetic_otel._store.postgres_commits import FENCE_FUNCTION, FENCED, as_one, as_script, syncing
 from noetic_otel._store.postgres_driver import Connection, Server, execute, setting
+from noetic_otel._store.postgres_forks import note_thread
 from noetic_otel._store.postgres_prepared import PreparedStatements
 from noetic_otel._store.protocol import Durability
 from noetic_otel.errors import StoreError
@@ -169,6 +170,7 @@ class PostgresDatabase:
     def _pool(self) -> ConnectionPool[Connection]:
         if Process.id not in self._pools:
             pool: ConnectionPool[Connection] = ConnectionPool(
+                connection_class=Connection,
                 kwargs=self._server.options,
                 min_size=1,
                 max_size=self._pool_size,
@@ -189,6 +191,7 @@ class PostgresDatabase:
 
         ``cuts`` gets the error of each try whose connection was lost.
         """
+        note_thread()
         deadline = time.monotonic() + RECONNECT_SECONDS
         while True:
             if self._closed:

@@ -7,17 +7,16 @@ import os
 import re
 from binascii import hexlify
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.sql import Literal
 
 from noetic_otel._store.database import log_conflict
+from noetic_otel._store.postgres_forks import connecting
 from noetic_otel._store.rows import unencodable
 from noetic_otel.errors import StoreError
-
-Connection = psycopg.Connection[tuple[Any, ...]]
 
 # Without these, a network that silently drops packets would hang a call for a quarter of an hour.
 _DEFAULTS = {
@@ -41,6 +40,13 @@ _FAULTS = {
 _OTHER_FAULT = ("STORE_UNAVAILABLE", "Check the URL, and that the server is running.")
 
 
+class Connection(psycopg.Connection[tuple[Any, ...]]):
+    @classmethod
+    def connect(cls, conninfo: str = "", **options: Any) -> Self:
+        with connecting():
+            return super().connect(conninfo, **options)
+
+
 class Server:
     def __init__(self, url: str) -> None:
         given = _parse(url)
@@ -56,7 +62,7 @@ class Server:
         self.options: dict[str, Any] = {**_DEFAULTS, **given, **driver}
 
     def connect(self) -> Connection:
-        return psycopg.connect(**self.options)
+        return Connection.connect(**self.options)
 
     def translate(self, error: Exception) -> StoreError:
         if not isinstance(error, psycopg.Error) or isinstance(error, psycopg.DataError):
