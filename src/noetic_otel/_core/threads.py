@@ -39,6 +39,7 @@ _TASK_MAKERS = (
 )
 _JOIN_SECONDS = 0.25
 _WORK = "_noetic_work"
+_TIMES = "_noetic_times"
 
 
 class Job:
@@ -255,6 +256,28 @@ def job_of(handle: object) -> Job | None:
     return work.job if isinstance(work, Loan) else work
 
 
+class Times:
+    """When one of asyncio's tasks or futures was first seen, and when it ended, as ranks."""
+
+    _ranks = itertools.count()
+
+    def __init__(self) -> None:
+        self.began, self.ended = next(self._ranks), math.inf
+
+    def note_end(self, future: object) -> None:
+        self.ended = next(self._ranks)
+
+
+def times_of(future: object) -> Times | None:
+    return getattr(future, _TIMES, None)
+
+
+def time_future(future: object) -> None:
+    if times_of(future) is None and isinstance(future, asyncio.Future):
+        setattr(future, _TIMES, times := Times())
+        future.add_done_callback(times.note_end)
+
+
 def is_halt(error: BaseException | None) -> bool:
     if isinstance(error, BaseExceptionGroup):
         return all(is_halt(inner) for inner in error.exceptions)
@@ -344,14 +367,6 @@ def _submit(submit: Any, pool: Any, function: Any, /, *args: Any, **kwargs: Any)
     return future
 
 
-@wrap(sys.modules["concurrent.futures._base"], "_yield_finished_futures")
-def _in_order(yield_from_last: Any, finished: list[Any], *args: Any, **kwargs: Any) -> Any:
-    """``as_completed`` ignores the order of those that ended before it was called."""
-    if all(type(future) is Future for future in finished):
-        finished.sort(key=lambda future: -getattr(future, _WORK).ended)
-    return yield_from_last(finished, *args, **kwargs)
-
-
 @wrap(threading.Thread, "start")
 def _start(start: Any, thread: Any) -> None:
     frame = CURRENT.peek()
@@ -373,6 +388,7 @@ def _start(start: Any, thread: Any) -> None:
 def _create_task(create: Any, *args: Any, **options: Any) -> Any:
     task = create(*args, **options)
     if (frame := CURRENT.peek()) is not None:
+        time_future(task)
         coro = task.get_coro() if hasattr(task, "get_coro") else getattr(task, "coro", None)
         strands.give(task, strands.begin(frame, _current_strand(frame), coro))
     return task

@@ -8,7 +8,7 @@ import threading
 import time
 
 from noetic_otel._channels.port import port_of
-from noetic_otel._core import threads
+from noetic_otel._core import races, threads  # noqa: F401 (importing races takes effect)
 from noetic_otel._core.attempt import Attempt
 from noetic_otel._core.logs import mark_log_records
 from noetic_otel._runtime import multiprocess  # noqa: F401 (importing it takes effect)
