@@ -86,7 +86,46 @@ def test_a_blocked_call_is_never_taken_for_a_replay(deploy):
     assert [report["verdict"] for report in reports.values()] == ["replays"] * 2
 
 
-def test_nor_is_it_where_the_kernel_gives_no_listener(deploy):
+def rehearse_after(deploy, top_level):
+    """The verdict on a run that is otherwise innocent."""
+    (deploy.folder / "settings.py").write_text(f"import asyncio, app\n{top_level}")
+    report = deploy.rehearse("innocent", "--step", "settings:main", "--store", "store.db")
+    return report["innocent"]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "app.by_python(app.PORT)",
+        "app.connect(app.PORT)",
+        "app.in_a_bare_thread(app.connect, app.PORT)",
+        "asyncio.run(asyncio.to_thread(app.by_python, app.PORT))",
+    ],
+)
+def test_a_modules_own_call_as_it_is_imported_leaves_the_verdict_unknown(deploy, call):
+    report = rehearse_after(deploy, f"main = app.main\n{call}")
+    assert (report["verdict"], report["cause"]) == ("unknown", "blocked")
+    assert "The module settings tried to reach 127.0.0.1 as it was imported" in report["reason"]
+
+
+def test_a_librarys_probes_as_it_is_imported_change_nothing(deploy):
+    (installed := deploy.folder / "site-packages").mkdir()
+    (installed / "curious.py").write_text(
+        "import app, threading\n"
+        "app.by_python(app.PORT), app.connect(app.PORT)\n"
+        "go = threading.Event()\n"
+        "later = threading.Thread(target=lambda: (go.wait(), app.by_python(app.PORT)))\n"
+        "later.start()"
+    )
+    top_level = (
+        f"import sys; sys.path.append({str(installed)!r}); import curious\n"
+        "curious.go.set(), curious.later.join()\n"
+        "main = app.main"
+    )
+    assert rehearse_after(deploy, top_level)["verdict"] == "replays"
+
+
+def test_a_blocked_call_is_noticed_where_the_kernel_gives_no_listener(deploy):
     arguments = "rehearse", "caught", "innocent", "--step", "app", "--store", "store.db"
     done = deploy.python("-c", NO_LISTENER, *arguments)
     assert "unknown: 1 run (blocked)" in done.stdout, done.stderr

@@ -19,7 +19,7 @@ import anyio
 
 from noetic_otel._core.placement import ThisProcess
 from noetic_otel._core.rehearsing import Rehearsing
-from noetic_otel._rehearsal import network, system_calls
+from noetic_otel._rehearsal import imports, network, system_calls
 from noetic_otel._rehearsal.copies import Copy, ListedDigester, Read, ScratchStore
 from noetic_otel._rehearsal.observer import Observer, Obstacle
 from noetic_otel._rehearsal.recorded import Recorded
@@ -55,6 +55,7 @@ class Setup(NamedTuple):
 class Ready(NamedTuple):
     workflows: set[str]
     background: set[int]
+    imports: imports.Imports
 
 
 class Done(NamedTuple):
@@ -73,7 +74,8 @@ def main() -> None:
     setup: Setup = link.recv()
     Process.is_rehearsing, Rehearsing.current = True, Rehearsing()
     logging.getLogger("noetic_otel").disabled = True
-    network.cut_off(_note_blocked)
+    watcher = imports.Watcher()
+    network.cut_off(functools.partial(_note_blocked, watcher))
     listener = system_calls.hold_connections()
     link.send(listener is not None)
     if listener is not None:
@@ -96,7 +98,7 @@ def main() -> None:
         network.note_background()
         if listener is None:
             system_calls.die_at_connections()
-        link.send(Ready(_workflows(steps), network.BACKGROUND))
+        link.send(Ready(_workflows(steps), network.BACKGROUND, watcher.finish()))
         while True:
             _Stage(link.recv(), read, setup, finish).rehearse(steps)
     except UsageError as error:
@@ -115,10 +117,11 @@ def _workflows(steps: Sequence[Step]) -> set[str]:
     return made | {definition_of(step).id for step in steps}
 
 
-def _note_blocked(words: str) -> None:
+def _note_blocked(watcher: imports.Watcher, refusal: system_calls.Refusal) -> None:
+    watcher.note(refusal)
     if isinstance(observer := Rehearsing.current, Observer):
         observer.saw_no_network = True
-        observer.end(Obstacle("blocked", network.blocked(words)))
+        observer.end(Obstacle("blocked", network.blocked(refusal.words)))
 
 
 class _Stage:

@@ -6,10 +6,12 @@ import errno
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
 from noetic_otel._core.interface import CURRENT
+from noetic_otel._rehearsal.system_calls import Refusal, is_local_service
 
 _NETWORK = {
     "socket.connect": 1,
@@ -24,6 +26,7 @@ _NETWORK = {
 _PROGRAMS = {"subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.fork"}
 _DESCRIBE_THE_MACHINE = {"uname", "lsb_release", "file", "ldconfig"}
 """The providers' SDKs run these, by way of ``platform``, for their requests' headers."""
+_DOWN = "A rehearsal has no network"
 
 
 BACKGROUND: set[int] = set()
@@ -36,12 +39,15 @@ def note_background() -> None:
     BACKGROUND.update(it.native_id for it in others if it.native_id is not None)
 
 
-def cut_off(on_blocked: Callable[[str], None]) -> None:
-    """``on_blocked`` hears, in words, of each call that a run's own code was refused."""
+def cut_off(on_blocked: Callable[[Refusal], None]) -> None:
+    """``on_blocked`` hears of each call that was refused, except those of the background."""
 
     def audit(event: str, args: tuple[Any, ...]) -> None:
         if event in _NETWORK and (address := args[_NETWORK[event]]) is not None:
-            words = f"tried to reach {address[0] if isinstance(address, tuple) else address}"
+            place = str(address[0] if isinstance(address, tuple) else address)
+            if is_local_service(place):
+                raise OSError(errno.ENETUNREACH, _DOWN)
+            words = f"tried to reach {place}"
         elif event in _PROGRAMS and CURRENT.get() is not None:
             # What a program does cannot be seen from here. Imports may start one, as many do.
             program = os.path.basename(os.fsdecode(args[0])) if args else "a copy of itself"
@@ -51,8 +57,8 @@ def cut_off(on_blocked: Callable[[str], None]) -> None:
         else:
             return
         if CURRENT.get() is not None or threading.get_native_id() not in BACKGROUND:
-            on_blocked(words)
-        raise OSError(errno.ENETUNREACH, "A rehearsal has no network")
+            on_blocked(Refusal(time.monotonic(), threading.get_native_id(), words))
+        raise OSError(errno.ENETUNREACH, _DOWN)
 
     sys.addaudithook(audit)
 

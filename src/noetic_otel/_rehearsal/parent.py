@@ -39,6 +39,8 @@ class Child:
         self._started: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._refuser: Refuser | None = None
         self._background: set[int] = set()
+        self._doubt: str | None = None
+        """Why the imports may have left the code other than a resume would find it."""
 
     def __enter__(self) -> Self:
         return self
@@ -74,21 +76,25 @@ class Child:
         if not isinstance(answer, Ready):
             self._stop()
             raise UsageError(*answer)
-        self.workflows, self._background = answer
+        self.workflows, self._background, imports = answer
+        self._doubt = imports.doubt(self._refuser.refusals if self._refuser else ())
+        if self._refuser is not None:
+            self._refuser.begin(self._background)
         return link
 
     def rehearse(self, copy: Copy, store: Store) -> Done:
         """``store`` has whatever else the run reads."""
         link, run_id = self.start(), copy.run.run_id
+        if self._doubt is not None:
+            return _unknown(run_id, "blocked", self._doubt)._replace(exits=False)
         if (refuser := self._refuser) is not None:
             refuser.begin(self._background)
         done = self._converse(link, copy, store)
-        if (refusal := refuser.first if refuser else None) is not None:
+        if refuser and refuser.refusals:
+            refusal = refuser.refusals[0]
             # The code may have caught the error, and then gone a way that a resume would not.
             if refusal.at < done.judged_at:
-                done = _unknown(
-                    run_id, "blocked", network.blocked(f"tried to reach {refusal.address}")
-                )
+                done = _unknown(run_id, "blocked", network.blocked(refusal.words))
             done = done._replace(exits=True)
         if done.exits:
             self._stop()

@@ -35,7 +35,7 @@ _ALLOW, _ASK, _FAIL, _KILL = 0x7FFF0000, 0x7FC00000, 0x00050000 | errno.ENETUNRE
 _NEW_LISTENER = 8
 _RECEIVE, _ANSWER = 0xC0502100, 0xC0182101
 _NOTICE = struct.Struct("QIIiIQ6Q")
-_LOCAL_SERVICES = re.compile(rb"(/var)?/run/(nscd|systemd|uuidd)/|/var/lib/(sss|libuuid)/|/dev/log")
+_LOCAL_SERVICES = re.compile(r"(/var)?/run/(nscd|systemd|uuidd)/|/var/lib/(sss|libuuid)/|/dev/log")
 """System libraries try these to look up a user, make a UUID or log, and do as well without."""
 
 
@@ -81,21 +81,26 @@ def _filter(action: int, flags: int = 0) -> int:
 class Refusal(NamedTuple):
     at: float
     """By the monotonic clock, which both processes share."""
-    address: str
+    thread: int
+    words: str
+
+
+def is_local_service(path: str) -> bool:
+    return _LOCAL_SERVICES.match(path) is not None
 
 
 class Refuser:
     """Tells each held call that the network is down, until it is closed."""
 
     def __init__(self, listener: int) -> None:
-        self.first: Refusal | None = None
+        self.refusals: list[Refusal] = []
         self._background: Set[int] = frozenset()
         self._listener, self._closed = listener, False
         threading.Thread(target=self._serve, daemon=True).start()
 
     def begin(self, background: Set[int]) -> None:
         """Forget the calls so far, and from now on those of these threads."""
-        self._background, self.first = background, None
+        self._background, self.refusals = background, []
 
     def close(self) -> None:
         self._closed = True
@@ -119,10 +124,10 @@ class Refuser:
         fcntl.ioctl(self._listener, _RECEIVE, notice := bytearray(_NOTICE.size))
         call, thread, _, number, _, _, *arguments = _NOTICE.unpack(notice)
         assert _NUMBERS is not None
-        if self.first is None and thread not in self._background:
-            address = _read(thread, arguments[1 if number == _NUMBERS.connect else 4])
-            if not _LOCAL_SERVICES.match(address, 2):
-                self.first = Refusal(time.monotonic(), _in_words(address))
+        if thread not in self._background:
+            address = _in_words(_read(thread, arguments[1 if number == _NUMBERS.connect else 4]))
+            if not is_local_service(address):
+                self.refusals.append(Refusal(time.monotonic(), thread, f"tried to reach {address}"))
         fcntl.ioctl(self._listener, _ANSWER, struct.pack("QqiI", call, 0, -errno.ENETUNREACH, 0))
 
 

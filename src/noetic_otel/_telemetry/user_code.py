@@ -22,6 +22,10 @@ def package_of(frame: FrameType) -> str:
 
 
 def is_users(frame: FrameType) -> bool:
-    file, package = frame.f_code.co_filename, package_of(frame)
+    return is_users_module(package_of(frame), frame.f_code.co_filename)
+
+
+def is_users_module(name: str, file: str) -> bool:
+    package = name.partition(".")[0]
     installed = file.startswith(_PYTHONS) or "-packages" in file
     return package != "noetic_otel" and (package in _programs or not installed)
