@@ -56,7 +56,10 @@ NO_LISTENER = """
 from noetic_otel._rehearsal import parent
 from noetic_otel._cli import main
 older = "import noetic_otel._rehearsal.system_calls as s; s._NEW_LISTENER = 1 << 30; "
-parent._MAIN = older + parent._MAIN
+def command_for(*arguments, usual=parent.command_for):
+    python, flag, code, *paths = usual(*arguments)
+    return [python, flag, older + code, *paths]
+parent.command_for = command_for
 main()
 """
 BLOCKED = ["caught", "holding_the_gil", "c_thread", "python_thread"]

@@ -12,25 +12,20 @@ import sys
 from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
 
+from noetic_otel._python import command_for
 from noetic_otel.errors import UsageError
 
 T = TypeVar("T")
 
-# `multiprocessing` would import the caller's main module again.
-_MAIN = (
-    "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer);"
-    " from noetic_otel._index.ahead import main; main()"
-)
-
 
 def ahead(generate: Callable[[], Iterable[T]]) -> Generator[T, None, None]:
     """``generate``, its items and its error must pickle. No item may be None or an exception."""
-    pipe, line = subprocess.PIPE, [sys.executable, "-P", "-c", _MAIN]
+    pipe, line = subprocess.PIPE, command_for(__name__)
     with subprocess.Popen(line, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL) as child:
         assert child.stdin and child.stdout
         try:
             with child.stdin:
-                child.stdin.write(pickle.dumps(sys.path) + pickle.dumps(generate))
+                child.stdin.write(pickle.dumps(generate))
             while (item := pickle.load(child.stdout)) is not None:
                 if isinstance(item, Exception):
                     raise item

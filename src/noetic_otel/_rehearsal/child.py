@@ -7,7 +7,6 @@ import functools
 import logging
 import math
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -68,9 +67,8 @@ class Done(NamedTuple):
     """By the monotonic clock. What the code did later, as it unwound, is no part of the report."""
 
 
-def main() -> None:
-    link, lock = Connection(int(sys.argv.pop())), threading.Lock()
-    sys.path[:] = link.recv()
+def main(descriptor: int) -> None:
+    link, lock = Connection(descriptor), threading.Lock()
     setup: Setup = link.recv()
     Process.is_rehearsing, Rehearsing.current = True, Rehearsing()
     logging.getLogger("noetic_otel").disabled = True

@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import signal
 import subprocess
-import sys
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,6 +14,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import Self
 
+from noetic_otel._python import command_for
 from noetic_otel._rehearsal import network
 from noetic_otel._rehearsal.child import Done, Ready, Setup
 from noetic_otel._rehearsal.copies import Copy
@@ -23,7 +23,6 @@ from noetic_otel._rehearsal.system_calls import Refuser
 from noetic_otel._store.protocol import Store
 from noetic_otel.errors import UsageError
 
-_MAIN = "from noetic_otel._rehearsal.child import main; main()"
 _MOST_CHILDREN = 4
 _IMPORT_SECONDS = 120.0
 _LONGEST_RUN_SECONDS = 600.0
@@ -54,7 +53,7 @@ class Child:
         link, theirs = multiprocessing.Pipe()
         with theirs:
             process = subprocess.Popen(
-                [sys.executable, "-c", _MAIN, str(theirs.fileno())],
+                command_for("noetic_otel._rehearsal.child", theirs.fileno()),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -66,7 +65,6 @@ class Child:
         answer: Ready | tuple[str, str, str]
         answer = "IMPORT_FAILED", "Importing the steps ended or hung their process.", ""
         try:
-            link.send(sys.path)
             link.send(self._setup)
             if link.poll(_IMPORT_SECONDS) and link.recv():
                 self._refuser = Refuser(recv_handle(link))

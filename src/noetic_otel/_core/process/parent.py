@@ -28,6 +28,7 @@ from noetic_otel._core.process.calls import CallFacts, FrameFacts, Kept
 from noetic_otel._core.process.copies import Replayed, Side
 from noetic_otel._core.process.link import CLOSED, Link, Message
 from noetic_otel._ledger.values import Undecodable
+from noetic_otel._python import command_for
 from noetic_otel._steps.concurrency import Shield, current_task
 from noetic_otel._telemetry.nesting import carried_over
 from noetic_otel.errors import RunFailure, UsageError
@@ -35,10 +36,6 @@ from noetic_otel.errors import RunFailure, UsageError
 GRACE_SECONDS = 1.0
 """How long a child gets to unwind once cancelled, and again to exit, before it is killed."""
 _POLL_SECONDS = 0.25
-_START = (
-    "import sys; sys.path[:] = sys.argv[2:];"
-    " from noetic_otel._core.process.child import main; main(int(sys.argv[1]))"
-)
 
 
 async def hosting(frame: OpenFrame, work: Callable[[], Awaitable[Any]]) -> Any:
@@ -164,10 +161,9 @@ class Subprocess:
         """Linux kills the child when the thread that started it ends, so this one starts it."""
         try:
             with theirs:
-                paths = [os.path.abspath(path) for path in sys.path]
                 # In a session of its own, Ctrl-C reaches the child only as a cancellation.
                 process = self._process = subprocess.Popen(
-                    [sys.executable, "-c", _START, str(theirs.fileno()), *paths],
+                    command_for("noetic_otel._core.process.child", theirs.fileno()),
                     stdin=subprocess.DEVNULL,
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,
