@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import threading
 from pathlib import Path
 
 import pytest
@@ -26,7 +27,10 @@ class Handler(wires._Handler):
         if server.outage is None:
             return super().do_POST()
         self.rfile.read(int(self.headers["content-length"]))
-        if server.outage == "connection":
+        if server.outage == "silence":
+            server.asked.set()
+            server.closing.wait()
+        if server.outage in ("connection", "silence"):
             self.close_connection = True
             return None
         said = {"message": f"Not with {KEY}" if server.outage == 401 else "Busy.", "code": "busy"}
@@ -38,6 +42,7 @@ def server():
     """Under ``/first`` it is down until its outage is over."""
     with wires.WireServer(lambda body: Answer(f"From {body.get('model')}.")) as server:
         server._http.RequestHandlerClass, server.outage, server.tries = Handler, 503, 0
+        server.asked = threading.Event()
         yield server
 
 
@@ -237,3 +242,77 @@ def test_a_run_that_fails_for_want_of_the_reply_asks_again_once_it_gets_no_furth
             lab.run(main)
         server.outage = None
     assert (lab.run(main), len(server.requests)) == ("From second.", 2)
+
+
+def test_a_stream_that_broke_breaks_again_at_the_same_place(lab, server):
+    import openai
+
+    @step
+    def main():
+        client, heard = durable(openai.OpenAI(**reach(server, "first"))), []
+        try:
+            heard.extend(client.chat.completions.create(model="a", messages=ASKED, stream=True))
+        except openai.APIError as error:
+            lab.note([len(heard), error.message, ask(server, "second")])
+        lab.die()
+
+    broken = Answer("One two three.", cut=2, error={"message": "Busy."})
+    server.outage, server.script = None, [broken, Answer("From second.")]
+    lab.kill(main)
+    lab.run(main)
+    assert (lab.notes, len(server.requests)) == ([[2, "Busy.", "From second."]] * 2, 2)
+
+
+def impatient(server):
+    """It cancels its first call when the server has it, or once it is plain that none is sent."""
+    import openai
+
+    async def first():
+        client = durable(openai.AsyncOpenAI(**reach(server, "first")))
+        reply = await client.chat.completions.create(model="first", messages=ASKED)
+        return reply.choices[0].message.content
+
+    async def work():
+        task = asyncio.create_task(first())
+        waiting = asyncio.create_task(server.given_up())
+        await asyncio.wait([task, waiting], return_when=asyncio.FIRST_COMPLETED)
+        task.cancel()
+        waiting.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            return await task
+        return await asyncio.to_thread(ask, server, "second")
+
+    return work()
+
+
+def test_a_model_that_was_given_up_on_is_not_asked_again(lab, server, monkeypatch):
+    from noetic_otel._core import cuts
+
+    async def linger(*_):
+        server.asked.set()
+        await asyncio.Event().wait()
+
+    async def given_up():
+        await asyncio.to_thread(server.asked.wait)
+
+    @step
+    async def main():
+        server.asked.clear()
+        try:
+            answer = await impatient(server)
+        finally:
+            server.asked.set()
+        lab.note(answer)
+        if answer != "From first.":
+            raise LookupError
+
+    monkeypatch.setattr(cuts, "linger", linger)
+    server.outage, server.given_up = "silence", given_up
+    for _ in range(2):
+        with pytest.raises(LookupError):
+            lab.run(main)
+        server.outage = None
+    assert (server.tries, len(server.requests)) == (1, 1)
+    # That resume got no further, so the next one asks.
+    lab.run(main)
+    assert lab.notes == ["From second.", "From second.", "From first."]

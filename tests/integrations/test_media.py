@@ -7,7 +7,7 @@ import httpx2
 import openai
 import pytest
 
-from noetic_otel import step
+from noetic_otel import Budget, step
 from noetic_otel.integrations import durable
 from tests.integrations.test_durable import twice
 from tests.integrations.test_transport import canned, client_for, tokens
@@ -164,3 +164,15 @@ def test_tokens_of_sound_get_no_list_price_of_text(lab):
     client = durable(openai.OpenAI(**reach))
     twice(lab, lambda: hear(client, model="gpt-4o-transcribe"))
     assert (tokens(lab), lab.rebuilt().unpriced_calls) == ((10, 5), 1)
+
+
+@pytest.mark.parametrize(("model", "warnings"), [("m", 0), ("unlisted", 1)])
+def test_a_cost_budget_says_once_what_it_leaves_out(lab, server, caplog, model, warnings):
+    @step
+    def main():
+        for _ in range(2):
+            client_for(server).images.generate(model=model, prompt="A fjord")
+
+    lab.run(main, budget=Budget(cost=1))
+    assert caplog.text.count("The cost budget of run") == warnings
+    assert (lab.rebuilt().usage.cost_usd is None) == bool(warnings)

@@ -106,6 +106,8 @@ class Attempt:
         self.steps = 0
         self.has_repeated = False
         """Work that an earlier attempt finished has had to run again."""
+        self.has_unpriced = False
+        """A warning has said that the budget leaves out a model call."""
         self.left_by_tries: set[str] = set()
         """Keys of the state that a failed step or try has written."""
         self.borrowers: dict[int, dict[OpenFrame, None]] = {}

@@ -55,6 +55,7 @@ def complete(frame: OpenFrame, value: Any) -> None:
         call.hooks.on_value(frame, value)
         if start.kind == genai.CHAT:
             failures.keep_before_fallback(frame)
+            _warn_if_unpriced(frame)
         if (events := attempt.channels.events).drafts:
             events.end_draft(frame.path, STOP, "end_turn")
         skipped = _reason_to_skip(frame, call, encoded.output or b"")
@@ -103,6 +104,7 @@ def fail(frame: OpenFrame, error: BaseException) -> None:
             frame.end_owned()
             states.end(start, StepState(_end_badly(frame, error)))
             start.failed_at = attempt.transaction.now() / 1e9
+            failures.note_model(frame, error)
             if frame.marker is not None:
                 start.error = doubt.encode_error(error) if start.state is StepState.FAILED else None
                 attempt.tree.errors[start.path] = start
@@ -167,6 +169,18 @@ def outcome_of(frame: OpenFrame, error: BaseException) -> str:
     if is_cancellation(error) or isinstance(error, GeneratorExit):
         return "cancelled"
     return "interrupted" if isinstance(error, KeyboardInterrupt | SystemExit) else "failed"
+
+
+def _warn_if_unpriced(frame: OpenFrame) -> None:
+    attempt, attributes = frame.attempt, frame.span.record.attributes
+    is_limited = attempt.budget is not None and attempt.budget.cost is not None
+    if is_limited and attrs.COST not in attributes and not attempt.has_unpriced:
+        attempt.has_unpriced = True
+        log.warning(
+            "The cost budget of run %r leaves out %s, whose price or usage is unknown. Give its"
+            " model prices=, or limit the run's steps too. Later such calls are not logged.",
+            attempt.run.run_id, frame.path,
+        )  # fmt: skip
 
 
 def _end_or_pass_on(frame: OpenFrame, value: Any) -> None:

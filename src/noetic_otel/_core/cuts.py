@@ -2,7 +2,8 @@
 
 A step or a wait that the program cut short, as ``asyncio.wait_for`` does, runs again on a wake-up.
 It may then be quicker, or find a message that came late, and the run would take another branch. So
-it is kept from ending until whatever cancelled it has had the time to do so again.
+it is kept from ending until whatever cancelled it has had the time to do so again. The
+same holds for a model call that was cut short before another model answered.
 """
 
 from __future__ import annotations
@@ -76,10 +77,10 @@ def _note(frame: OpenFrame, key: Key, seconds: float, error: BaseException) -> N
             book.new[key] = frame.node, seconds
 
 
-def keep(attempt: Attempt) -> None:
-    """In a new wait's first commit."""
+def keep(attempt: Attempt, only: Callable[[Node], bool] = lambda node: True) -> None:
+    """In a new wait's first commit, or in that of a fallback's reply."""
     book = attempt.waits.cuts
-    found, book.new = book.new, {}
+    found = {key: book.new.pop(key) for key, (node, _) in list(book.new.items()) if only(node)}
     _store(attempt, [(key, seconds) for key, (_, seconds) in found.items()])
     for key, (node, _) in found.items():
         _set_apart(attempt, node, key)

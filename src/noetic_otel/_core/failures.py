@@ -14,7 +14,7 @@ import contextlib
 from collections.abc import Callable, Iterable
 
 from noetic_otel._conventions import genai
-from noetic_otel._core import doubt, replay, unparsed
+from noetic_otel._core import cuts, doubt, replay, unparsed
 from noetic_otel._core.attempt import Attempt, OpenFrame
 from noetic_otel._core.wait_book import Failure
 from noetic_otel._ledger import effects, values
@@ -26,6 +26,14 @@ from noetic_otel.errors import UsageError
 FAILED_CALL = "_noetic_failed_call"
 """The attribute with a failed model call's path: of its error, or of that error's ``response``."""
 _LONGEST_ERROR = 65_536
+_UNANSWERED = (StepState.FAILED, StepState.CANCELLED)
+
+
+def note_model(frame: OpenFrame, error: BaseException) -> None:
+    """A call has failed or been cancelled. An agent has its own model calls in its log."""
+    call, node = frame.call, frame.node
+    if call is not None and call.step.kind == genai.CHAT and not node.keyed:
+        node.model, vars(error)[FAILED_CALL] = call.subject, node.path
 
 
 def note(frame: OpenFrame, error: BaseException) -> None:
@@ -38,16 +46,13 @@ def note(frame: OpenFrame, error: BaseException) -> None:
     own = frame.call is not None and node.keyed and frame.call.own_key
     if own or isinstance(error, UsageError):
         return
-    model = frame.call.subject if frame.call and node.start.kind == genai.CHAT else None
-    if model is not None:
-        vars(error)[FAILED_CALL] = node.path
     if not (footprint.received or frame.open_below):
         with contextlib.suppress(Unserialisable), attempt.memory:
             if footprint.arguments is None or footprint.arguments.changes(None) is None:
-                encoded = doubt.encode_error(error) or (_encode_bare(error) if model else None)
+                encoded = _encode_bare(error) if node.model else doubt.encode_error(error)
                 before = attempt.waits.failures.get(node.path)
                 tries = before.tries + 1 if before else 1
-                failure = Failure(node, encoded, footprint.encode(), tries, model)
+                failure = Failure(node, encoded, footprint.encode(), tries)
     # The error alone must stand for the step, and a hook cannot redact it without changing it.
     fit = not (footprint.writes or footprint.sends) and frame.span.content.redact is None
     if fit and len(failure.error or b"") <= _LONGEST_ERROR:
@@ -79,18 +84,16 @@ def keep_before_fallback(frame: OpenFrame) -> None:
     book, call, began = frame.attempt.waits, frame.call, frame.span.record.start_ns / 1e9
     assert call is not None
     book.has_done_work = True
-    found = [
-        each
-        for each in book.failures.values()
-        if each.model not in (None, call.subject)
-        and (start := each.node.start)
-        and start.step_id == call.step.id
-        and start.failed_at <= began
-        and not each.node.open
-    ]
-    for each in found:
-        del book.failures[each.node.path]
-    _keep(frame.attempt, found)
+
+    def is_replaced(node: Node) -> bool:
+        start = node.start
+        if node.model in (None, call.subject) or start is None or start.state not in _UNANSWERED:
+            return False
+        return start.step_id == call.step.id and start.failed_at <= began
+
+    found = [path for path, each in book.failures.items() if is_replaced(each.node)]
+    _keep(frame.attempt, [book.failures.pop(path) for path in found])
+    cuts.keep(frame.attempt, is_replaced)
 
 
 def _keep(attempt: Attempt, found: Iterable[Failure]) -> None:
@@ -98,7 +101,7 @@ def _keep(attempt: Attempt, found: Iterable[Failure]) -> None:
     standing = {each.node: each for each in found if _stands(each.node)}
     # One with a side effect under it runs again, to meet that, and a new try shares its rows.
     retried = {node for node in standing if node.keyed or _has_effects_below(node)}
-    for node, error, footprint, tries, model in standing.values():
+    for node, error, footprint, tries in standing.values():
         start, parent = node.start, node.parent
         assert start is not None and parent is not None
         if error is None or node in retried:
@@ -107,7 +110,7 @@ def _keep(attempt: Attempt, found: Iterable[Failure]) -> None:
         # Its row has room for only the latest of its failures.
         attempt.waits.would_lose_work |= node.repeat and not retried.isdisjoint(node.ancestors())
         start.error, start.footprint = error, footprint
-        start.failed_tries = tries if model else 0
+        start.failed_tries = tries if node.model else 0
         attempt.tree.errors[start.path] = start
         attempt.transaction.save_start(start)
         for offered in () if node.has_effect else (parent.failed or {}).values():
@@ -155,6 +158,9 @@ def forget(root: OpenFrame, error: BaseException) -> None:
     tree, others = root.attempt.tree, set()
     if root.halted or root.attempt.waits.has_done_work:
         others = {path for path, start in tree.errors.items() if start.failed_tries}
+    else:
+        errors = root.attempt.waits.cuts.errors.values()
+        cuts.forget(root.attempt, [each for each in errors if hasattr(each, FAILED_CALL)])
     seen, stack = set(), [error] if others else []
     while stack:
         if id(each := stack.pop()) not in seen:

@@ -7,10 +7,11 @@ frame that called it, unless somebody is waiting for a piece at that moment.
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
-from noetic_otel._core import completion
+from noetic_otel._core import completion, cuts
 from noetic_otel._core.attempt import OpenFrame
 from noetic_otel._core.drivers import Inside
 from noetic_otel._core.interface import Call, Frame
@@ -66,7 +67,12 @@ class Underway:
         self._end(None, lambda: completion.complete(self._frame, value))
 
     def fail(self, error: BaseException) -> None:
-        self._end(error, lambda: completion.fail(self._frame, error))
+        def record() -> None:
+            frame = self._frame
+            completion.fail(frame, error)
+            cuts.note(frame, (frame.path, frame.node.visits), self._began, error)
+
+        self._end(error, record)
 
     def abandon(self) -> None:
         self.fail(Abandoned())
@@ -87,7 +93,7 @@ class Underway:
     def _open(self, frame: Frame) -> Underway:
         self.frame = self._frame = cast(OpenFrame, frame)
         assert self._frame.parent is not None
-        self._frame.is_underway = True
+        self._frame.is_underway, self._began = True, time.monotonic()
         self.pass_to(self._frame.parent)
         return self
 

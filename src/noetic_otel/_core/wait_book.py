@@ -47,8 +47,6 @@ class Failure(NamedTuple):
     """``None`` if it cannot be raised again in the step's place."""
     footprint: bytes
     tries: int = 1
-    model: str | None = None
-    """Whom it asked, if it is a model call."""
 
 
 class Timeout(NamedTuple):

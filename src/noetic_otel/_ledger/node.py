@@ -15,8 +15,8 @@ class Node:
 
     __slots__ = (
         "below", "called_as", "cancels", "children", "claimed", "cleared", "entry", "failed",
-        "keyed", "name", "nth", "open", "ordinals", "parent", "path", "repeat", "served", "start",
-        "stored", "suspects", "unclaimed", "visits",
+        "keyed", "model", "name", "nth", "open", "ordinals", "parent", "path", "repeat", "served",
+        "start", "stored", "suspects", "unclaimed", "visits",
     )  # fmt: skip
 
     def __init__(self, path: str, parent: Node | None, start: Start | None = None) -> None:
@@ -52,6 +52,8 @@ class Node:
         """The side effects of a call that this one may stand for, though it is not that call."""
         self.visits = 0
         """How often this attempt has come to it, if it is a wait."""
+        self.model: str | None = None
+        """Whom it asked, if it is a model call that has ended without a reply in this attempt."""
         self.cancels = False
         """It is a combinator that has cancelled some of its own scopes."""
         self.cleared = False
