@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures as futures
 import copy
 
+import anyio
 import pytest
 
 from noetic_otel import step
@@ -175,3 +176,31 @@ def test_an_ordered_set_is_still_a_set():
     assert numbers == {0, 1, 2} and [numbers.pop() for _ in range(3)] == [2, 1, 0]
     with pytest.raises(KeyError):
         numbers.pop()
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "uvloop", "trio"])
+def test_a_turn_waits_for_what_the_last_one_set_going(lab, backend):
+    """An idle loop cuts a turn short, but not one that still has rounds to run."""
+    lab.backend, seen = backend, []
+
+    @step
+    async def after(number):
+        while len(seen) < number:
+            await anyio.sleep(0)
+        return number
+
+    async def call(number, rounds):
+        await after(number)
+        for _ in range(rounds):
+            await anyio.sleep(0)
+        seen.append(number)
+
+    @step
+    async def main():
+        async with anyio.create_task_group() as group:
+            for number, rounds in (2, 0), (1, 3), (0, 6):
+                group.start_soon(call, number, rounds)
+        lab.die()
+        return seen
+
+    assert killed_and_resumed(lab, main) == [0, 1, 2]

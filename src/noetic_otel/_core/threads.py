@@ -59,7 +59,7 @@ class Job:
         """When its waiter gave up on it, unless somebody has had its result since."""
         self.collected = False
         self.ended = math.inf
-        self.is_spreading: Callable[[int], bool] = lambda threads: False
+        self.is_spreading: Callable[[int], bool] | None = None
         """If many threads share it: whether more than so many are about to take it up."""
 
     def abandon(self) -> None:
@@ -88,6 +88,8 @@ class Job:
 
 class Loan:
     """A plain thread's hold on its step. Nothing of the run is left in it after the attempt."""
+
+    pool = is_spreading = None
 
     def __init__(self, job: Job) -> None:
         self.job: Job | None = job

@@ -9,6 +9,7 @@ tasks and threads have come to rest, so that none is about to bring an earlier o
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import heapq
 import itertools
@@ -73,6 +74,15 @@ class _Errand:
     def holds_up(self, thread: int, now: float) -> bool:
         """Its caller's event loop may be blocked, and that by the very thread which asks."""
         return (self.thread == thread or not self.is_done) and now < self.began + LONGEST_SECONDS
+
+
+def _has_nothing_to_run() -> bool:
+    """Whether more rounds of the event loop would be empty. Only asyncio's own loop shows that."""
+    loop: Any = asyncio._get_running_loop()
+    if getattr(loop, "_ready", True):
+        return False
+    timers = loop._scheduled  # noqa: SLF001
+    return not timers or timers[0].when() > loop.time() + _POLL_SECONDS
 
 
 class Turns:
@@ -140,15 +150,16 @@ class Turns:
             while True:
                 # A thread that has just come to rest may have left the loop something to do.
                 rounds = self._rounds if self._last_thread in (None, loop) else 2 * _ROUNDS
+                is_alone = quiet > 0 and _has_nothing_to_run()
                 if line[0] is not place:
                     quiet = 0
                     await signal.wait()
                 elif self._errands_hold_up(loop) or (
-                    quiet in (self._rounds, rounds) and self._must_wait(loop, place)
+                    (is_alone or quiet in (self._rounds, rounds)) and self._must_wait(loop, place)
                 ):
                     quiet = 0
                     await anyio.sleep(_POLL_SECONDS)
-                elif quiet == rounds:
+                elif quiet == rounds or (is_alone and _has_nothing_to_run()):
                     return
                 else:
                     quiet += 1
@@ -162,17 +173,25 @@ class Turns:
         line, place = self._join(None, moment, event.set, current_task())
         try:
             self._in_line.add(thread)
+            if line[0] is not place:
+                # The first may have been waiting for this thread only.
+                self._wake_first(line)
             while True:
                 if line[0] is not place:
                     event.wait()
                     event.clear()
-                elif self._errands_hold_up(thread) | self._must_wait(None, place):
-                    time.sleep(_POLL_SECONDS)
+                elif self._must_thread_wait(thread, place):
+                    event.wait(_POLL_SECONDS)
+                    event.clear()
                 elif line[0] is place:
                     return
         finally:
             self._in_line.discard(thread)
             self._leave(None, place)
+
+    def _wake_first(self, line: list[_Place]) -> None:
+        with self._lock:
+            line[0].wake()
 
     def _begin_errand(self) -> _Errand:
         errand, caller = _Errand(), current_task()
@@ -220,6 +239,13 @@ class Turns:
                 del self._lines[key]
             if not self._lines:
                 self._errands_by.clear()
+
+    def _must_thread_wait(self, thread: int, place: _Place) -> bool:
+        """A look is dear. Behind an errand, one is only made now and then, to keep the clocks."""
+        is_held_up = self._errands_hold_up(thread)
+        if is_held_up and time.monotonic() < self._looked_at[None] + _POLL_SECONDS:
+            return True
+        return self._must_wait(None, place) or is_held_up
 
     def _must_wait(self, key: int | None, place: _Place) -> bool:
         """For the first of a line. Threads are looked at first, since one may be about to join."""

@@ -74,6 +74,7 @@ _OUR_WAITS = (
     "noetic_otel._steps.",
     "noetic_otel._agent.",
 )
+_MAY_BE_TIMED = ("noetic_otel._core.threads:", "noetic_otel._core.turns:Turns.take_in_thread")
 _NOT_OUR_WAITS = ("noetic_otel._core.process.", "noetic_otel._agent.acp.")
 _BLOCKED_SLEEP = "noetic_otel._core.waits:_Event.wait"
 # The second is for one of the run's own steps to send or to receive.
@@ -289,7 +290,7 @@ class Survey:
     def _at_lock(self, caller: FrameType | None, *, timed: bool) -> Activity:
         """A library's lock, queue or event often stands for its I/O."""
         name = "" if caller is None else name_of(caller)
-        if caller is None or is_users(caller) or name.startswith("noetic_otel._core.threads:"):
+        if caller is None or is_users(caller) or name.startswith(_MAY_BE_TIMED):
             return WAITING if timed else BLOCKED
         ours = name.startswith(_OUR_WAITS) and not name.startswith(_NOT_OUR_WAITS)
         return BLOCKED if ours else WORKING

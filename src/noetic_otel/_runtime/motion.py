@@ -5,10 +5,12 @@ It is asked at every turn, so unlike a ``Survey`` it looks at no task, and sees 
 
 from __future__ import annotations
 
+import itertools
 import sys
 import threading
 from collections import Counter
 from collections.abc import Collection, Hashable, Mapping
+from operator import attrgetter
 from types import FrameType
 
 from noetic_otel._core import threads
@@ -37,15 +39,15 @@ _LOOP_WAITS = ("selectors:", "asyncio.windows_events:", "asyncio.runners:Runner.
 
 def moving(attempt: Attempt, at_rest: Collection[int], also: int | None) -> dict[Hashable, bool]:
     """``also`` may have ended its job, and not yet told whoever waits for that."""
-    starting, ours = _handed_out(attempt, also)
+    starting, ours = _handed_out(attempt, at_rest, also)
     found = dict.fromkeys(starting, True)
-    if judged := ours - {None, *at_rest}:
+    if judged := ours.difference(at_rest, [None]):
         tops = sys._current_frames()
         seen = {each: tops[each] for each in judged - _at_new_work(attempt) if each in tops}
         resting = {each for each, top in seen.items() if _rests(top, tops)}
         # One may have gone on meanwhile, or have handed out more work before it came to rest.
         later = sys._current_frames()
-        starting, ours_now = _handed_out(attempt, also)
+        starting, ours_now = _handed_out(attempt, at_rest, also)
         found |= dict.fromkeys([*starting, *(ours_now - ours)], True)
         for each, top in seen.items():
             if each not in resting or later.get(each) is not top:
@@ -53,23 +55,33 @@ def moving(attempt: Attempt, at_rest: Collection[int], also: int | None) -> dict
     return found
 
 
-def _handed_out(attempt: Attempt, also: int | None) -> tuple[list[Hashable], set[int | None]]:
-    """The work that a thread is about to begin, and the threads that have some."""
+def _handed_out(
+    attempt: Attempt, at_rest: Collection[int], also: int | None
+) -> tuple[list[Hashable], set[int | None]]:
+    """The work that a thread is about to begin, and the threads that have some and may move.
+
+    Hundreds of threads may be in line, so no loop in Python goes over those.
+    """
     starting: list[Hashable] = ["starting"] if threads.starting(attempt) else []
-    queued = {job.pool for job in list(threads.queued(attempt))[:_MOST_QUEUED]}
+    queued = {job.pool for job in itertools.islice(threads.queued(attempt), _MOST_QUEUED)}
     root = attempt.top.task if isinstance(attempt.top.task, threading.Thread) else attempt.thread
-    ours, busy, jobs = {also}, Counter[object](), Counter[threads.Job]()
-    for ident, work in threads.running.copy().items():
-        job = work.job if isinstance(work, threads.Loan) else work
-        busy[job and job.pool] += 1
-        if job and getattr(job.frame, "attempt", None) is attempt:
+    running, ours = threads.running.copy(), {also}
+    for ident in running.keys() - at_rest:
+        if _is_for(attempt, running[ident]):
             ours.add(ident)
-            jobs[job] += 1
-        elif ident == also:
+        else:
             ours.discard(ident)
+    busy = Counter(map(attrgetter("pool"), running.values()))
     starting += (pool for pool in queued if busy[pool] < pool._max_workers)  # noqa: SLF001
-    starting += (job for job, count in jobs.items() if job.is_spreading(count))
+    for job, count in Counter(filter(attrgetter("is_spreading"), running.values())).items():
+        if job.is_spreading and _is_for(attempt, job) and job.is_spreading(count):
+            starting.append(job)
     return starting, {*ours, getattr(root, "ident", None)}
+
+
+def _is_for(attempt: Attempt, work: threads.Job | threads.Loan) -> bool:
+    job = work.job if isinstance(work, threads.Loan) else work
+    return job is not None and getattr(job.frame, "attempt", None) is attempt
 
 
 def _at_new_work(attempt: Attempt) -> set[int | None]:
