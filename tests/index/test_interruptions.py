@@ -51,3 +51,5 @@ def test_only_a_killed_call_is_an_error(tmp_path, where):
         assert sorted(index.query(cut).rows) == [("kill", None), ("shutdown", None)]
         assert [row[-1] for row in index.query(panels[f"{where.title()} errors"]).rows] == [1]
         assert index.query(panels["Errors"]).rows == [(int(where == "model"),)]
+        # Either model call may have been billed. The scripted model has no price.
+        assert index.query(panels["Unpriced calls"]).rows == [(2,)]

@@ -32,6 +32,7 @@ def build(selection: Selection) -> Board:
     of_model = selection.if_narrowed("model", selection.among("model", "model"))
     calls = in_range(selection, "model_calls").where(of_model)
     errors = calls.where(f"outcome = 'failed' OR {_KILLED}")
+    unpriced = calls.where("cost_usd IS NULL AND (outcome = 'completed' OR NOT metered)")
     tools = in_range(selection, "tool_calls").where(
         "outcome NOT IN ('paused', 'waiting') AND coalesce(decision, 'approved') = 'approved'"
     )
@@ -140,8 +141,8 @@ def build(selection: Selection) -> Board:
                 ),
                 Number(
                     "Unpriced calls",
-                    calls.where("cost_usd IS NULL AND outcome = 'completed'").value(),
-                    "Answered calls with no price or no usage, which the cost panels leave out.",
+                    unpriced.value(),
+                    "Calls with no price or no usage, as when cut short. Costs leave them out.",
                     f"Give the model a price, or set `{attrs.COST}` on the span.",
                     warn_at=1,
                     runs=called.title,
