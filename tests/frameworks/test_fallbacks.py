@@ -183,7 +183,7 @@ def test_an_equal_call_after_the_fallback_keeps_its_own_reply(lab, server):
 
 
 @pytest.mark.parametrize("failing", ["step", "model"])
-def test_the_fallback_stands_however_often_something_else_fails(lab, server, failing):
+def test_the_fallback_stands_however_long_something_else_is_down(lab, server, failing):
     @step
     def save():
         if current_run().attempt < 4:
@@ -193,8 +193,8 @@ def test_the_fallback_stands_however_often_something_else_fails(lab, server, fai
     def main():
         answer, server.outage = by_hand(server), None
         if failing == "model" and current_run().attempt < 4:
-            server.script = [Fail(400, {})]
-            ask(server, "third")
+            server.script = [Fail(504, {})]
+            ask(server, "third", max_retries=0)
         save()
         return answer
 
@@ -228,20 +228,30 @@ def test_a_run_that_failed_of_the_outage_asks_again(lab, server, how, outage):
     assert lab.run(main) == "From first."
 
 
-def test_a_run_that_fails_for_want_of_the_reply_asks_again_once_it_gets_no_further(lab, server):
+@pytest.mark.parametrize("outage", [503, 504])
+@pytest.mark.parametrize("how", ["plainly", "in a step", "after a call that always changes"])
+def test_a_run_that_fails_for_want_of_the_reply_asks_again_in_the_end(lab, server, how, outage):
+    @step
+    def pick(answers):
+        return answers[1]
+
     @step
     def main():
         answers = []
         for model in ("first", "second"):
             with contextlib.suppress(Exception):
                 answers.append(ask(server, model))
-        return answers[1]
+        if how == "after a call that always changes":
+            ask(server, f"model of attempt {current_run().attempt}")
+        return pick(answers) if how == "in a step" else answers[1]
 
+    server.outage = outage
     for _ in range(2):
         with pytest.raises(IndexError):
             lab.run(main)
         server.outage = None
-    assert (lab.run(main), len(server.requests)) == ("From second.", 2)
+    assert lab.run(main) == "From second."
+    assert len(server.requests) == (5 if how == "after a call that always changes" else 2)
 
 
 def test_a_stream_that_broke_breaks_again_at_the_same_place(lab, server):

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable
 from noetic_otel._conventions import genai
 from noetic_otel._core import cuts, doubt, replay, unparsed
 from noetic_otel._core.attempt import Attempt, OpenFrame
+from noetic_otel._core.lost_answers import is_lost_answer
 from noetic_otel._core.wait_book import Failure
 from noetic_otel._ledger import effects, values
 from noetic_otel._ledger.node import Node
@@ -41,7 +42,7 @@ def note(frame: OpenFrame, error: BaseException) -> None:
     footprint, node, attempt = frame.footprint, frame.node, frame.attempt
     assert node.start is not None
     node.start.footprint, node.start.raised, failure = None, None, Failure(node, None, b"")
-    attempt.waits.has_done_work |= not node.ordinals
+    attempt.waits.has_met_outage |= not node.ordinals and is_lost_answer(error)
     # An agent has its failed calls in its log.
     own = frame.call is not None and node.keyed and frame.call.own_key
     if own or isinstance(error, UsageError):
@@ -83,7 +84,6 @@ def keep_before_fallback(frame: OpenFrame) -> None:
     """
     book, call, began = frame.attempt.waits, frame.call, frame.span.record.start_ns / 1e9
     assert call is not None
-    book.has_done_work = True
 
     def is_replaced(node: Node) -> bool:
         start = node.start
@@ -92,6 +92,8 @@ def keep_before_fallback(frame: OpenFrame) -> None:
         return start.step_id == call.step.id and start.failed_at <= began
 
     found = [path for path, each in book.failures.items() if is_replaced(each.node)]
+    was_cut = any(is_replaced(node) for node, _ in list(book.cuts.new.values()))
+    book.has_met_outage |= bool(found) or was_cut
     _keep(frame.attempt, [book.failures.pop(path) for path in found])
     cuts.keep(frame.attempt, is_replaced)
 
@@ -153,10 +155,10 @@ def note_replay(frame: OpenFrame) -> None:
 def forget(root: OpenFrame, error: BaseException) -> None:
     """The run has failed. A model's error still stands if the run failed of something else.
 
-    An attempt that fails with no work done may be failing for want of that model's reply.
+    A resume that met no outage may be failing for want of that model's reply, and would for ever.
     """
     tree, others = root.attempt.tree, set()
-    if root.halted or root.attempt.waits.has_done_work:
+    if root.halted or root.attempt.waits.has_met_outage:
         others = {path for path, start in tree.errors.items() if start.failed_tries}
     else:
         errors = root.attempt.waits.cuts.errors.values()

@@ -105,8 +105,8 @@ class WaitBook:
         self.halted: list[ListedWait] = []
         """Those that a stop has ended, and that the next attempt will take up."""
         self.failures: dict[str, Failure] = {}
-        self.has_done_work = False
-        """A model call has ended in this attempt, or a step that called no other has failed."""
+        self.has_met_outage = False
+        """This attempt fell back, or a step that calls no other timed out or lost a connection."""
         self.before_new_wait: list[Callable[[], None]] = []
         """Each adds to a new wait's first commit what a resume needs to come back to it."""
         self.timeouts: list[Timeout] = []
