@@ -156,7 +156,9 @@ class Trial:
                 return verdict, {"result": own[0]}
             if request.cause == "failed" and (made or declined):
                 return "saved a repeat" if made else verdict, {"abandon": True}
-            return verdict, {"result": made[0]["receipt"]} if made else {"rerun": True}
+            # Its fallback's receipt would keep a steady program from coming to that fallback again.
+            is_paid = made and not self.shop.steady
+            return verdict, {"result": made[0]["receipt"]} if is_paid else {"rerun": True}
         if made:
             return "saved a repeat", {"result": made[0]["receipt"]}
         self._waved_through += request.question
