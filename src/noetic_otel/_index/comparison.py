@@ -110,11 +110,12 @@ ORDER BY sign DESC, place, subject = 'workflow', subject = 'model',
 
 
 def _buckets(rows: str, subject: str, name: str, measure: str, figure: str) -> str:
+    """PostgreSQL sorts to group these, which is quickest with the numbers before the texts."""
     return f"""
   SELECT workflow, {subject} AS subject, {name} AS name, {measure} AS measure, side,
     floor(20 * ln(CAST({figure} AS {_REAL}))) AS bucket, count(*) AS runs,
     sum(CAST({figure} AS {_REAL})) AS total
-  FROM {rows} WHERE {figure} > 0 GROUP BY 1, 2, 3, 4, 5, 6"""
+  FROM {rows} WHERE {figure} > 0 GROUP BY 6, 5, 3, 1, 2, 4"""
 
 
 def _spending(rows: str, subject: str, name: str) -> list[str]:
