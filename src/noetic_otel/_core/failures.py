@@ -38,7 +38,7 @@ def note_model(frame: OpenFrame, error: BaseException) -> None:
 
 
 def note(frame: OpenFrame, error: BaseException) -> None:
-    """A step has failed. It runs again on a resume, unless a wait follows."""
+    """A step has failed. It runs again on a resume, unless a wait or a fallback follows."""
     footprint, node, attempt = frame.footprint, frame.node, frame.attempt
     assert node.start is not None
     node.start.footprint, node.start.raised, failure = None, None, Failure(node, None, b"")

@@ -51,7 +51,7 @@ class Node:
         self.suspects: Collection[Node] = ()
         """The side effects of a call that this one may stand for, though it is not that call."""
         self.visits = 0
-        """How often this attempt has come to it, if it is a wait."""
+        """How often this attempt has come to it, if it is a wait or a kept model error."""
         self.model: str | None = None
         """Whom it asked, if it is a model call that has ended without a reply in this attempt."""
         self.cancels = False
