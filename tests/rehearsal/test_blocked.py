@@ -62,6 +62,30 @@ def command_for(*arguments, usual=parent.command_for):
 parent.command_for = command_for
 main()
 """
+# Each holds up the noting of a call that was made during the imports until a run has begun.
+SLOW_PARENT = """
+import time
+from noetic_otel._rehearsal import system_calls
+from noetic_otel._cli import main
+def read(*arguments, usual=system_calls._read):
+    time.sleep(0.02)
+    return usual(*arguments)
+system_calls._read = read
+main()
+"""
+SLOW_CHILD = """
+import app, threading, time
+from noetic_otel._core.rehearsing import Rehearsing
+from noetic_otel._rehearsal import network
+main, held, before = app.main, threading.Event(), Rehearsing.current
+def refusal(*arguments, usual=network.Refusal):
+    held.set()
+    while Rehearsing.current is before:
+        time.sleep(0.001)
+    return usual(*arguments)
+network.Refusal = refusal
+held.wait()
+"""
 BLOCKED = ["caught", "holding_the_gil", "c_thread", "python_thread"]
 BLOCKED += [f"remembered_{way} {turn}" for way in ("c", "python") for turn in (1, 2)]
 
@@ -126,6 +150,16 @@ def test_a_librarys_probes_as_it_is_imported_change_nothing(deploy):
         "main = app.main"
     )
     assert rehearse_after(deploy, top_level)["verdict"] == "replays"
+
+
+def test_a_pools_python_call_from_before_the_run_is_not_laid_to_it(deploy):
+    assert rehearse_after(deploy, SLOW_CHILD)["verdict"] == "replays"
+
+
+def test_a_pools_native_call_from_before_the_run_is_not_laid_to_it(deploy):
+    arguments = "rehearse", "innocent", "--step", "app", "--store", "store.db"
+    done = deploy.python("-c", SLOW_PARENT, *arguments)
+    assert "1 replays" in done.stdout, done.stdout + done.stderr
 
 
 def test_a_blocked_call_is_noticed_where_the_kernel_gives_no_listener(deploy):

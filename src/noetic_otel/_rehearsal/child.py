@@ -117,7 +117,8 @@ def _workflows(steps: Sequence[Step]) -> set[str]:
 
 def _note_blocked(watcher: imports.Watcher, refusal: system_calls.Refusal) -> None:
     watcher.note(refusal)
-    if isinstance(observer := Rehearsing.current, Observer):
+    # In this order, since the background is only known for certain once there is an observer.
+    if isinstance(observer := Rehearsing.current, Observer) and not network.is_background():
         observer.saw_no_network = True
         observer.end(Obstacle("blocked", network.blocked(refusal.words)))
 

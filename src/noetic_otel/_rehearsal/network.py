@@ -39,8 +39,12 @@ def note_background() -> None:
     BACKGROUND.update(it.native_id for it in others if it.native_id is not None)
 
 
+def is_background() -> bool:
+    return CURRENT.get() is None and threading.get_native_id() in BACKGROUND
+
+
 def cut_off(on_blocked: Callable[[Refusal], None]) -> None:
-    """``on_blocked`` hears of each call that was refused, except those of the background."""
+    """``on_blocked`` hears of each call that was refused, in the thread that made it."""
 
     def audit(event: str, args: tuple[Any, ...]) -> None:
         if event in _NETWORK and (address := args[_NETWORK[event]]) is not None:
@@ -56,8 +60,7 @@ def cut_off(on_blocked: Callable[[Refusal], None]) -> None:
             words = f"tried to start {program}"
         else:
             return
-        if CURRENT.get() is not None or threading.get_native_id() not in BACKGROUND:
-            on_blocked(Refusal(time.monotonic(), threading.get_native_id(), words))
+        on_blocked(Refusal(time.monotonic(), threading.get_native_id(), words))
         raise OSError(errno.ENETUNREACH, _DOWN)
 
     sys.addaudithook(audit)

@@ -96,11 +96,14 @@ class Refuser:
         self.refusals: list[Refusal] = []
         self._background: Set[int] = frozenset()
         self._listener, self._closed = listener, False
+        self._noting = threading.Lock()
+        """A call that was judged by the old background must not land among the new calls."""
         threading.Thread(target=self._serve, daemon=True).start()
 
     def begin(self, background: Set[int]) -> None:
         """Forget the calls so far, and from now on those of these threads."""
-        self._background, self.refusals = background, []
+        with self._noting:
+            self._background, self.refusals = background, []
 
     def close(self) -> None:
         self._closed = True
@@ -124,9 +127,9 @@ class Refuser:
         fcntl.ioctl(self._listener, _RECEIVE, notice := bytearray(_NOTICE.size))
         call, thread, _, number, _, _, *arguments = _NOTICE.unpack(notice)
         assert _NUMBERS is not None
-        if thread not in self._background:
-            address = _in_words(_read(thread, arguments[1 if number == _NUMBERS.connect else 4]))
-            if not is_local_service(address):
+        address = _in_words(_read(thread, arguments[1 if number == _NUMBERS.connect else 4]))
+        with self._noting:
+            if thread not in self._background and not is_local_service(address):
                 self.refusals.append(Refusal(time.monotonic(), thread, f"tried to reach {address}"))
         fcntl.ioctl(self._listener, _ANSWER, struct.pack("QqiI", call, 0, -errno.ENETUNREACH, 0))
 
