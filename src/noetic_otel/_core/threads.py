@@ -154,6 +154,8 @@ class _Crew:
         self.queued: set[Job] = set()
         self.starting: set[Job | Loan] = set()
         """What has been handed to a thread other than a pool's, and has not begun."""
+        self.awaited: set[Job] = set()
+        """What a task has handed to a thread of anyio's or trio's, until that task goes on."""
         self.abandoned: dict[Job, None] = {}
         self.loans: WeakSet[Loan] = WeakSet()
         self.numbers: WeakKeyDictionary[Frame, Iterator[int]] = WeakKeyDictionary()
@@ -240,6 +242,12 @@ def queued(attempt: Attempt) -> Collection[Job]:
 def starting(attempt: Attempt) -> Collection[Job | Loan]:
     crew = _crews.get(attempt)
     return list(crew.starting) if crew else ()
+
+
+def is_handing_over(attempt: Attempt) -> bool:
+    """Whether work is on its way to a thread other than a pool's, or a result from one."""
+    crew = _crews.get(attempt)
+    return bool(crew and (crew.starting or crew.awaited.difference(running.copy().values())))
 
 
 def orphans() -> set[int]:
@@ -450,7 +458,9 @@ def _track(to_thread: Any) -> None:
             with _working(job):
                 return args[0](*args[1:])
 
-        (waiting := _crew_of(frame).starting).add(job)
+        crew = _crew_of(frame)
+        crew.starting.add(job)
+        crew.awaited.add(job)
         try:
             return await run_sync(work, **options)
         except BaseException as error:
@@ -458,7 +468,8 @@ def _track(to_thread: Any) -> None:
                 job.abandon()
             raise
         finally:
-            waiting.discard(job)
+            crew.starting.discard(job)
+            crew.awaited.discard(job)
 
     to_thread.run_sync = tracked
 

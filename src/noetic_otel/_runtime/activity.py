@@ -76,12 +76,6 @@ _OUR_WAITS = (
 )
 _MAY_BE_TIMED = ("noetic_otel._core.threads:", "noetic_otel._core.turns:Turns.take_in_thread")
 _NOT_OUR_WAITS = ("noetic_otel._core.process.", "noetic_otel._agent.acp.")
-_BLOCKED_SLEEP = "noetic_otel._core.waits:_Event.wait"
-# The second is for one of the run's own steps to send or to receive.
-_IDLE_WAITS = (
-    "noetic_otel._core.waits:OpenWait.until",
-    "noetic_otel._channels.channel:Channel._wait",
-)
 
 _last_seen: WeakKeyDictionary[Attempt, object] = WeakKeyDictionary()
 
@@ -294,41 +288,6 @@ class Survey:
             return WAITING if timed else BLOCKED
         ours = name.startswith(_OUR_WAITS) and not name.startswith(_NOT_OUR_WAITS)
         return BLOCKED if ours else WORKING
-
-
-class IdleSurvey(Survey):
-    """A stricter look: whether nothing but the end of a durable wait can let the run get on."""
-
-    def is_idle(self) -> bool:
-        """From the second time on, only if everything is where it was."""
-        before, self._places, self._timed = set(self._places), [], set()
-        try:
-            found = max(self._look(), default=WORKING)
-        except Exception:
-            log.debug("Run %r could not be surveyed.", self._attempt.run.run_id, exc_info=True)
-            return False
-        return found is BLOCKED and not self._timed and before in (set(), set(self._places))
-
-    def _loop(self, loop: Any, *args: Any) -> Iterator[Activity]:
-        yield from super()._loop(loop, *args)
-        if isinstance(loop, asyncio.AbstractEventLoop) and not hasattr(loop, "_scheduled"):
-            # uvloop shows its timers, and their contexts, only to the collector.
-            handles = (
-                h for held in gc.get_referents(loop) if type(held) is set for h in list(held)
-            )
-            for timer in (handle for handle in handles if type(handle).__name__ == "TimerHandle"):
-                contexts = (c for c in gc.get_referents(timer) if type(c) is contextvars.Context)
-                yield WAITING if any(map(self._frame_in, contexts)) else BLOCKED
-
-    def _thread(self, stack: Stack) -> Activity:
-        if name_of(stack[0]) == _BLOCKED_SLEEP:
-            self._places.append(stack[0].f_locals["self"])
-            return BLOCKED
-        return super()._thread(stack)
-
-    def _at_lock(self, caller: FrameType | None, *, timed: bool) -> Activity:
-        at_ours = caller is not None and name_of(caller) in _IDLE_WAITS
-        return BLOCKED if at_ours and not timed else WAITING
 
 
 def _for(frame: OpenFrame, activity: Activity) -> Activity:

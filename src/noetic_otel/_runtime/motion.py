@@ -97,9 +97,7 @@ def _at_new_work(attempt: Attempt) -> set[int | None]:
 def _rests(top: FrameType, tops: Mapping[int, FrameType]) -> bool:
     name = name_of(top)
     if name == "threading:Condition.wait":
-        # Events, queues and futures all wait so, and whoever wakes one takes it off this list.
-        held = top.f_locals
-        return held.get("waiter") in list(held["self"]._waiters)  # noqa: SLF001
+        return not stacks.is_woken(top)
     if name.startswith("threading:Thread.") and name.startswith(_AT_REST):
         return top.f_locals["self"].ident in tops
     if name.startswith(_AT_REST):

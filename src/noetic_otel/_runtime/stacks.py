@@ -45,6 +45,14 @@ def find(stack: Stack, *names: str) -> FrameType | None:
     return next((frame for frame in stack if name_of(frame) in names), None)
 
 
+def is_woken(top: FrameType) -> bool:
+    """Events, queues and futures all wait on a condition, and a wake-up takes one off its list."""
+    if name_of(top) != "threading:Condition.wait":
+        return False
+    held = top.f_locals
+    return held.get("waiter") not in list(held["self"]._waiters)  # noqa: SLF001
+
+
 def loop_in(stack: Stack) -> Any:
     """The asyncio loop or the trio runner that a thread runs."""
     for frame in stack:

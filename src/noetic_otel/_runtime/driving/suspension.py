@@ -15,7 +15,8 @@ from noetic_otel._conventions import attrs
 from noetic_otel._core.attempt import Attempt
 from noetic_otel._core.wait_book import ListedWait, Suspended
 from noetic_otel._core.waits import SHORT_SECONDS, may_be_left, wait_attributes
-from noetic_otel._runtime.activity import WAITING, IdleSurvey, Survey
+from noetic_otel._runtime.activity import WAITING, Survey
+from noetic_otel._runtime.idleness import IdleSurvey
 from noetic_otel._store.sql import SqlStore
 from noetic_otel.errors import StoreError
 
