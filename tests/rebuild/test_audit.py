@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from noetic_otel import Retry, RunPaused, Runtime, current_run, parallel, schedule, step
 from noetic_otel._conventions import attrs
 from noetic_otel._rebuild.ledger import ledger_changes
+from noetic_otel._rebuild.waste import wasted_steps
 from noetic_otel.rebuild import (
     advise,
     audit_run,
@@ -100,6 +101,25 @@ def test_an_edited_body(store):
         ("rerun", "code_changed", "/main#0/f#0"),
         ("value_changed", "output_changed", "/main#0/f#0"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("calls", "paid_twice"),
+    [
+        (lambda: [f(1), f(3)], 0.25),
+        (lambda: [f(1), step(id="g")(f.__wrapped__)(2)], 0.25),
+        (lambda: [f(1), step(id="f", replay_key=str)(f.__wrapped__)(2)], 0.25),
+        (lambda: [f(1), f(2), f(3)], 0),
+    ],
+    ids=["other input", "other step", "other key", "added"],
+)
+def test_an_edit_pays_for_the_calls_that_replace_finished_ones(store, calls, paid_twice):
+    old = step(id="both")(lambda: [f(1), f(2)])
+    audit = resumed(store, main_of(lambda: old()), main_of(lambda: step(id="both")(calls)()))
+    run = rebuild_run(stored_spans(store))
+    wasted = [node for node, it in wasted_steps(run, audit).items() if it.kind == "spent_twice"]
+    assert (audit.spent_twice.cost_usd or 0) == paid_twice
+    assert sum(run.own_cost(node).cost_usd or 0 for node in wasted) == paid_twice
 
 
 def test_work_under_an_unfinished_parent_whose_version_is_raised_is_discarded(store):

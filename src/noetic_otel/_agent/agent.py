@@ -21,7 +21,7 @@ from noetic_otel._agent.settings import Options, Settings, Shortener
 from noetic_otel._agent.storage import open_own_log
 from noetic_otel._agent.tools import Tool, ToolContext, ToolOptions, handler_of, tool
 from noetic_otel._conventions import attrs, genai
-from noetic_otel._core import Call, Frame, current_frame, forwarded
+from noetic_otel._core import CURRENT, Call, Frame, current_frame, forwarded
 from noetic_otel._ledger import classes, identity
 from noetic_otel._models.messages import Message
 from noetic_otel._models.protocol import Model
@@ -155,6 +155,7 @@ class Agent:
         options.setdefault("idempotent", True)
         made = tool(delegate, **options)
         handler_of(made).delegates = True
+        handler_of(made).definition.uses = (definition_of(self),)
         return made
 
 
@@ -235,7 +236,12 @@ def definition_for(
     parts = [label(part) for part in (settings.model, settings.instructions, *tools)]
     signature = one_input(returns, identity.fingerprint(ascii(parts).encode()).hex()[:12])
     version = "" if version is None else str(version)
-    return Definition(settings.name, kind, signature, version, retry=retry, timeout=timeout)
+    definition = Definition(settings.name, kind, signature, version, retry=retry, timeout=timeout)
+    definition.uses = tuple(handler_of(each).definition for each in tools if isinstance(each, Tool))
+    if (builder := CURRENT.get()) is not None and "agent" in builder.ambient:
+        # A tool may give it another prompt at each call, and that is no edit to the agent above.
+        definition.marks = {}
+    return definition
 
 
 def one_input(returns: Any, source: str) -> Signature:

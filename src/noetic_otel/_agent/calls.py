@@ -211,6 +211,7 @@ class ToolStep(Hooks):
             attributes=attributes | _decision_attributes(call),
             hooks=self,
             uncertain=in_doubt,
+            tool=handler_of(tool).definition if tool and self._known is None else None,
         )
         value = await run.frame.dispatch(step, self._body)
         if call.result is None:
@@ -232,6 +233,8 @@ class ToolStep(Hooks):
                     return  # The agent run was stopped first, and wrote the result itself.
                 step = _definition(name, not (start.guarded and start.receipt), None, start.version)
                 replay = Call(step, arguments_of(call.input or {}), self._key, receipt=True)
+                if self._tool is not None and call.execution:
+                    replay.tool = handler_of(self._tool).definition
                 await run.replay(replay, value)
                 return
 

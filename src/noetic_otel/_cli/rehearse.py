@@ -17,7 +17,7 @@ from noetic_otel._cli.steps import DocumentOptions, load_roots, takes_document_o
 from noetic_otel._cli.terminal import Line
 from noetic_otel._conventions.wording import many, some, tally
 from noetic_otel._rebuild.cost import FREE, Cost
-from noetic_otel._rehearsal.report import Rehearsal, explain
+from noetic_otel._rehearsal.report import Rehearsal, RehearsedStep, explain
 from noetic_otel.errors import UsageError
 
 if TYPE_CHECKING:
@@ -28,6 +28,10 @@ _ORDER = ("refused", "pauses", "repeats", "unknown")
 _NAMED_RUNS = 5
 _LISTED_STEPS = 30
 _MARGIN = 9
+_STALE = (
+    "Its recorded value is served although it came from other code. In a resumed run, `audit`"
+    " and `check` report that as stale_code."
+)
 
 
 @reads_runs
@@ -107,7 +111,7 @@ def _saved(done: Done, path: str | None) -> Rehearsal:
 def _print_steps(report: Rehearsal) -> None:
     steps = report.steps
     if len(steps) > _LISTED_STEPS:
-        steps = tuple(step for step in steps if step.fate not in ("replayed", "entered"))
+        steps = tuple(s for s in steps if s.fate not in ("replayed", "entered") or _is_stale(s))
     rows: list[Line] = [
         [step.path, step.fate, step.cause or "", "" if step.cost == FREE else words.cost(step.cost)]
         for step in steps[:_LISTED_STEPS]
@@ -118,6 +122,10 @@ def _print_steps(report: Rehearsal) -> None:
         terminal.say((f"… and {many(unlisted, 'more step')}; --json lists them all.", "dim"))
     if report.steps:
         terminal.say()
+
+
+def _is_stale(step: RehearsedStep) -> bool:
+    return step.cause == "source_changed"
 
 
 @dataclass
@@ -134,9 +142,13 @@ class _Summary:
     def __init__(self) -> None:
         self.verdicts: Counter[str] = Counter()
         self.groups: dict[tuple[str, str, str], _Group] = {}
+        self.stale: dict[str, list[str]] = {}
+        """By step id, the runs that would be served a value from other code."""
 
     def add(self, report: Rehearsal) -> Rehearsal:
         self.verdicts[report.verdict] += 1
+        for step_id in dict.fromkeys(step.step_id for step in report.steps if _is_stale(step)):
+            self.stale.setdefault(step_id, []).append(report.run_id)
         if report.verdict != "replays":
             step_id = next((s.step_id for s in report.steps if s.path == report.path), "")
             key = report.verdict, report.cause or "", step_id
@@ -162,6 +174,12 @@ class _Summary:
             yield from words.labelled("cost", _priced(group.cost), _MARGIN)
             yield from words.labelled("at risk", _priced(group.at_risk), _MARGIN)
             yield from words.labelled("runs", [some(group.run_ids, _NAMED_RUNS)], _MARGIN)
+            yield ()
+        for step_id, run_ids in self.stale.items():
+            runs = many(len(run_ids), "run")
+            yield ("stale", "bold yellow"), f": {runs} (source_changed at {step_id})"
+            yield from words.labelled("why", [_STALE], _MARGIN)
+            yield from words.labelled("runs", [some(run_ids, _NAMED_RUNS)], _MARGIN)
             yield ()
         if not (count := self.verdicts.total()):
             yield ["There is no unfinished run to rehearse."]

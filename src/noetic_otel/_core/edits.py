@@ -1,7 +1,8 @@
 """Whether the code that made an entry is still the code that would run.
 
 An entry names its own function's code under ``""``, and the code or version of each step under it,
-since a finished step replays without calling those. A version, or a receipt, ends the list.
+since a finished step replays without calling those. A version, or a receipt, ends the list. The
+receipt of a model's tool call does not, since it only keeps a conversation whole.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from noetic_otel._conventions import genai
 from noetic_otel._core.attempt import OpenFrame
 from noetic_otel._core.interface import Call
 from noetic_otel._steps.code import hashes_in_source
-from noetic_otel._steps.definition import latest_mark
+from noetic_otel._steps.definition import Definition, latest_mark
 from noetic_otel._store.records import Entry
 
 _SEVERAL = "?"
@@ -21,59 +22,102 @@ _SEVERAL = "?"
 
 def note_call(parent: OpenFrame, call: Call, entry: Entry | None = None) -> None:
     """Make the step, and those under its replayed ``entry``, part of its ancestors' entries."""
-    step = call.step
-    if call.receipt or not step.idempotent:
+    step = call.tool or call.step
+    if call.tool is None and (call.receipt or not step.idempotent):
         return
     if parent.footprint.last_step is not step:
-        _note(parent, step.marks)
+        # An edit to a side effect runs nothing again, but an agent's replay reports it.
+        _note(parent, step.marks, only_agents=not step.idempotent)
         parent.footprint.last_step = step
-    if entry is not None and entry.code and not step.version:
-        _note(parent, {name: mark for name, mark in entry.code.items() if name})
+    if entry is not None and entry.code and not (_ends_the_list(call) or _stands(call, entry)):
+        below = {name: mark for name, mark in entry.code.items() if name}
+        if call.tool is not None:
+            # The conversation has gone on past an edit, which must not count again at each resume.
+            below = {name: mark for name, mark in below.items() if _is_current(name, mark, step)}
+        _note(parent, below)
 
 
-def _note(parent: OpenFrame, marks: Mapping[str, str]) -> None:
+def _note(parent: OpenFrame, marks: Mapping[str, str], *, only_agents: bool = False) -> None:
     for name, mark in marks.items():
         frame: OpenFrame | None = parent
-        while frame is not None and not (frame.call and _keeps_its_value(frame.call)):
-            code = frame.footprint.code = frame.footprint.code or {}
-            if code.get(name) in (mark, _SEVERAL):
-                break
-            code[name] = _SEVERAL if name in code else mark
-            frame = frame.parent
+        while frame is not None:
+            is_last = frame.call is not None and _ends_the_list(frame.call)
+            if (frame.call and _is_agent(frame.call)) or not (is_last or only_agents):
+                code = frame.footprint.code = frame.footprint.code or {}
+                if code.get(name) in (mark, _SEVERAL):
+                    break
+                code[name] = _SEVERAL if name in code else mark
+            frame = None if is_last else frame.parent
 
 
 def code_of(frame: OpenFrame, call: Call) -> dict[str, str]:
-    own = {"": call.step.signature.code if call.step.signature else ""}
-    if call.step.kind in genai.PROMPTED_KINDS and frame.node.side_effects():
-        # A new conversation could repeat them, so this one stands as a receipt does.
-        return {"": ""}
-    return own | (frame.footprint.code or {})
+    signature = (call.tool or call.step).signature
+    # A new conversation could repeat its side effects, so this one stands as a receipt does.
+    stands = _is_agent(call) and frame.node.side_effects()
+    return {"": signature.code if signature and not stands else ""} | (frame.footprint.code or {})
 
 
 def has_changed(call: Call, entry: Entry) -> bool:
-    if entry.code is None or _keeps_its_value(call):
+    if entry.code is None or _keeps_its_value(call) or _stands(call, entry):
         return False
-    if (call.step.kind == "code" or entry.code.get("")) and is_from_other_code(call, entry):
+    if (call.step.kind == "code" or entry.code.get("")) and _is_edited(call.step, entry):
         return True
-    return not all(_is_current(name, mark) for name, mark in entry.code.items() if name)
+    return not all(_is_current(name, mark, call.step) for name, mark in entry.code.items() if name)
 
 
 def is_from_other_code(call: Call, entry: Entry) -> bool:
-    signature = call.step.signature
-    if signature is None:
+    step, code = call.tool or call.step, entry.code or {}
+    if call.tool is None and not _is_agent(call):
+        return _is_edited(step, entry)
+    # A tool call of format 1 does not say what code it ran.
+    if (call.tool is None or code.get("")) and _is_edited(step, entry):
+        return True
+    below = ((name, mark) for name, mark in code.items() if name and mark != _SEVERAL)
+    return not all(_is_current(name, mark, step) for name, mark in below)
+
+
+def prompts_in(entry: Entry) -> dict[str, str] | None:
+    """An agent's ``code`` without the functions, which leaves its own and its sub-agents'."""
+    return entry.code and {name: mark for name, mark in entry.code.items() if not _function(name)}
+
+
+def _function(name: str) -> str:
+    return name.rpartition(" ")[2]
+
+
+def _is_edited(step: Definition, entry: Entry) -> bool:
+    if step.signature is None:
         return False
-    if entry.code is None or not (call.step.kind == "code" or entry.code.get("")):
-        return entry.source != signature.source
-    return entry.code.get("") != signature.code
+    if entry.code is None or not (step.kind == "code" or entry.code.get("")):
+        return entry.source != step.signature.source
+    return entry.code.get("") != step.signature.code
+
+
+def _is_agent(call: Call) -> bool:
+    return call.step.kind in genai.PROMPTED_KINDS and call.step.signature is not None
+
+
+def _stands(call: Call, entry: Entry) -> bool:
+    return _is_agent(call) and not (entry.code or {}).get("")
 
 
 def _keeps_its_value(call: Call) -> bool:
     return bool(call.step.version) or call.receipt or not call.step.idempotent
 
 
-def _is_current(name: str, mark: str) -> bool:
-    if (latest := latest_mark(name)) is not None:
-        return latest == mark
+def _ends_the_list(call: Call) -> bool:
+    if call.tool is None:
+        return _keeps_its_value(call)
+    return bool(call.tool.version) or not call.tool.idempotent
+
+
+def _is_current(name: str, mark: str, above: Definition) -> bool:
+    decisive, _, text = mark.partition("\n")
+    if (latest := latest_mark(name, above)) is not None:
+        return latest.partition("\n")[0] == decisive
     # An agent has no function. One that is not built yet is built by a step, whose code counts.
-    function = name.rpartition(" ")[2]
-    return not function or mark in hashes_in_source(function)
+    if not (function := _function(name)):
+        return True
+    if text:
+        return set(text.split()) == hashes_in_source(function, whole=True)
+    return mark in hashes_in_source(function)

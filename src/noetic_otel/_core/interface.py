@@ -81,6 +81,8 @@ class Call:
     hooks: Hooks = NO_HOOKS
     callers: tuple[int, ...] = ()
     """For a model's reply that is parsed only after it is recorded: ``unparsed.callers()``."""
+    tool: Definition | None = None
+    """For a model's tool call: the tool whose function gives its value."""
 
     @property
     def own_key(self) -> bool:

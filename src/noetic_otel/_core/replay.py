@@ -146,7 +146,8 @@ def trace(
         attributes[attrs.OUTPUT_DIGEST] = entry.output_digest
         attributes[attrs.SAVED_SECONDS] = 0.0 if row.kind == names.WAIT else entry.seconds
         if edits.is_from_other_code(call, entry):
-            attributes[attrs.REPLAY_SOURCE] = shown_source(row, entry.source, attempt.digest)
+            source = entry.source or (entry.code or {}).get("") or "unknown"
+            attributes[attrs.REPLAY_SOURCE] = shown_source(row, source, attempt.digest)
         if entry.seq >= 0:
             attributes[attrs.REPLAY_SEQ] = event["seq"] = entry.seq
         span.record.links.append(Link(entry.trace_id, entry.span_id))

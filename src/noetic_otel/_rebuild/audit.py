@@ -115,13 +115,16 @@ class _Auditor:
         yield from self._orphans()
         if run.through_attempt < 2 and not any(node.rerun_cause for node in run.nodes):
             return
-        yield from self._reruns()
-        for old, new, sequels in changed_values(run):
-            _, finding = self._finding("value_changed", "output_changed", new, old, FREE)
-            yield new, replace(finding, sequels=sequels)
+        reruns = list(self._reruns())
         history = PathHistory(run.commits)
         pairs = list(changes.displaced(history, self._first_calls))
         prices = self._price_changed_calls({new.path for _, new in pairs})
+        for node, finding in reruns:
+            calls = changes.replacements(run, node)
+            yield node, replace(finding, cost=finding.cost + total(map(self._price, calls)))
+        for old, new, sequels in changed_values(run):
+            _, finding = self._finding("value_changed", "output_changed", new, old, FREE)
+            yield new, replace(finding, sequels=sequels)
         for old, new in pairs:
             yield self._finding("rerun", changes.what_changed(old, new), new, old, prices[new.path])
         for node in changes.discarded(history, {old.path for old, _ in pairs}):
@@ -142,14 +145,13 @@ class _Auditor:
                         self._first_calls.append(node)
                 elif not cause and called[path] < node.attempt:
                     cause = self._unnamed_cause(earlier, node)
-                if cause:
-                    self._priced.add(node)
                 if cause in causes.EXPECTED:
                     cost = self.run.own_cost(earlier) if earlier else FREE
                     self.restarts.append(
                         Restart(path, node.attempt, cause, node.span.span_id, cost)
                     )
                 elif cause:
+                    self._priced.add(node)
                     yield self._finding("rerun", cause, node, earlier, self.run.own_cost(node))
             called[path] = node.attempt
 
@@ -171,14 +173,16 @@ class _Auditor:
         run, prices = self.run, dict.fromkeys(paths, FREE)
         for top in run.nodes if paths else ():
             if top.path in paths and top.outcome != "replayed":
-                below = [n for n in run.nodes[top.index : top.end] if n.kind]
-                if any(node in self._priced for node in below):
-                    cost = total(run.own_cost(n) for n in below if n not in self._priced)
-                else:
-                    cost = run.cost(top)
-                prices[top.path] += cost
-                self._priced.update(below)
+                prices[top.path] += self._price(top)
         return prices
+
+    def _price(self, top: Node) -> Cost:
+        """What it cost with all under it, but for the steps that another finding pays for."""
+        run = self.run
+        below = [n for n in run.nodes[top.index : top.end] if n.kind]
+        unpriced = [n for n in below if n not in self._priced]
+        self._priced.update(below)
+        return run.cost(top) if unpriced == below else total(map(run.own_cost, unpriced))
 
     def _orphans(self) -> Found:
         events = {

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from noetic_otel._conventions import attrs
 from noetic_otel._rebuild.node import Node, text
 from noetic_otel._rebuild.paths import PathHistory
+from noetic_otel._rebuild.run import Run
 
 _DEFINITION = (attrs.STEP_KIND, attrs.STEP_VERSION, attrs.STEP_SETTINGS)
 
@@ -69,12 +70,46 @@ def _pair(left: dict[Node, None], calls: list[Node]) -> Iterator[tuple[Node, Nod
     yield from (pair for pair in zip(left, unpaired, strict=False) if what_changed(*pair))
 
 
+def replacements(run: Run, rerun: Node) -> list[Node]:
+    """The new calls that a finished step made, as it ran again, in place of those it had made.
+
+    A call that was only added repeats nothing, and nor does a paid one that replaces free ones.
+    """
+    if (earlier := run.producer(rerun)) is None:
+        return []
+    before, now = ({n.path: n for n in _calls_of(run, step)} for step in (earlier, rerun))
+    left = [
+        old
+        for path, old in before.items()
+        if path not in now and old.outcome in ("completed", "replayed") and _is_work(old)
+    ]
+    new = [n for n in _calls_of(run, rerun) if n.path not in before and n.outcome != "replayed"]
+    changed = {old.step_id for old in left} & {node.step_id for node in new}
+    others = {_is_paid(run, old) for old in left if old.step_id not in changed}
+    return [node for node in new if node.step_id in changed or _is_paid(run, node) in others]
+
+
+def _calls_of(run: Run, step: Node) -> Iterator[Node]:
+    at = step.index + 1
+    while at < step.end:
+        node = run.nodes[at]
+        if node.kind:
+            yield node
+        at = node.end if node.kind else at + 1
+
+
+def _is_paid(run: Run, step: Node) -> bool:
+    cost = run.saved(step) if step.outcome == "replayed" else run.cost(step)
+    return bool(cost.input_tokens or cost.output_tokens or cost.cost_usd)
+
+
 def discarded(history: PathHistory, displaced_paths: set[str]) -> Iterator[Node]:
     """The outermost finished steps that the completed run has no use for."""
     if "" not in history.completed:
         return
     # A step with a receipt may be served from outside the ledger, without being called.
-    stale = {path for path, n in history.called.items() if history.unclaimed(n) and not n.receipt}
+    kept = {path for path, node in history.completed.items() if node.receipt}
+    stale = {path for path, n in history.called.items() if history.unclaimed(n)} - kept
     if not stale:
         return
     is_stale = history.at_or_under(lambda node: node.path in stale)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from noetic_otel._conventions import names
-from noetic_otel._rebuild import causes
+from noetic_otel._rebuild import causes, changes
 from noetic_otel._rebuild.audit import Audit
 from noetic_otel._rebuild.cost import NO_USAGE, Cost
 from noetic_otel._rebuild.node import Node
@@ -41,11 +41,18 @@ def wasted_steps(run: Run, audit: Audit) -> dict[Node, Waste]:
         latest[node.path] = node
 
     reruns = {it.span_id: it.cause for it in audit.findings if it.kind == "rerun"}
+    changed: set[str] = set()
+    replacements: set[Node] = set()
     wasted, priced_until = {}, 0
     for node in steps:
-        if (cause := reruns.get(node.span.span_id)) or node.index < priced_until:
-            # A changed call pays for all that ran under it.
-            priced_until = max(priced_until, node.end if cause in _CHANGED else 0)
+        if (cause := reruns.get(node.span.span_id)) in _CHANGED and run.producer(node) is None:
+            changed.add(node.path)
+        elif cause:
+            replacements.update(changes.replacements(run, node))
+        if node.path in changed or node in replacements:
+            # A changed call pays for all that ran under it, in every attempt that it takes.
+            priced_until = max(priced_until, node.end)
+        if cause or node.index < priced_until:
             wasted[node] = Waste("spent_twice")
         elif node.outcome in _FRUITLESS or node in restarted:
             wasted[node] = Waste("lost")

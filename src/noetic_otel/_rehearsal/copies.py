@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from noetic_otel._conventions import genai
 from noetic_otel._core.capture import stored_state
+from noetic_otel._core.edits import prompts_in
 from noetic_otel._ledger.identity import Digester, scope_owner
 from noetic_otel._rehearsal.history import left_behind
 from noetic_otel._store.protocol import Store
@@ -122,8 +123,8 @@ class ScratchStore(SqlStore):
 def _reopened(rows: Commit) -> Commit:
     """A completed run as if each step with children had been killed just before its end.
 
-    The leaves are served whatever their code now is. An agent is left whole, so that the usual
-    rule for an edited prompt applies to it.
+    The leaves, such as tools, are served whatever their code now is. An agent is left whole, so
+    that the usual rule for an edited prompt applies to it.
     """
     parents = {scope_owner(start.parent) or start.parent for start in rows.starts}
     agents = {start.path for start in rows.starts if start.kind in genai.PROMPTED_KINDS}
@@ -139,7 +140,7 @@ def _reopened(rows: Commit) -> Commit:
         for start in rows.starts
     ]
     entries = [
-        entry if entry.path in agents else replace(entry, code=None)
+        replace(entry, code=prompts_in(entry) if entry.path in agents else None)
         for entry in rows.entries
         if entry.path not in opened
     ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 
+from noetic_otel._conventions import genai
 from noetic_otel._rebuild.audit import audit_run
 from noetic_otel._rebuild.paths import PathHistory
 from noetic_otel._rebuild.run import Run
@@ -23,6 +24,11 @@ def left_behind(run: Run, starts: Sequence[Start]) -> list[str]:
         if (earlier := paths[finding.earlier_span_id]) != finding.path
     }
     replaced.update(_asked_anew(history, starts))
+    agents = {start.path for start in starts if start.kind in genai.PROMPTED_KINDS}
+    # An agent that has started a new conversation never comes back to the old one.
+    replaced.update(
+        n.path for n in history.called.values() if n.above in agents and history.unclaimed(n)
+    )
     is_left = history.at_or_under(
         lambda node: node.path in replaced or (completed and history.unclaimed(node))
     )

@@ -126,10 +126,11 @@ class Judge:
         node, agent = seen.node, seen.frame and seen.frame.parent
         if agent and agent.rerun_cause == "code_changed" and seen.call.step.kind == genai.CHAT:
             step.fate, step.cause = "repeated", "code_changed"
-            step.cost = self._cost(list(self._observer.steps_under(agent.node)))
+            below = self._observer.steps_under(agent.node)
+            step.cost = self._cost([n for n in below if n.path not in self._recorded.left_behind])
             self._words[step.path] = (
-                f"The agent {agent.node.path} has another prompt, model or tools, so its"
-                f" conversation would be paid for again, from {step.path}."
+                f"The agent {agent.node.path} has another prompt, model or tools, or a tool was"
+                f" edited, so its conversation would be paid for again, from {step.path}."
             )
         elif (old := self._displaced(node)) is not None:
             left = list(self._observer.left_in(old))

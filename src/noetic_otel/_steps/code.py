@@ -98,15 +98,18 @@ def _hasher(_address: int, code: CodeType, hooked: bool) -> Callable[[], str]:
     return work_out
 
 
-def hashes_in_source(name: str) -> frozenset[str]:
-    """The hashes of the functions that have this ``module:qualname``. Nothing is imported."""
+def hashes_in_source(name: str, *, whole: bool = False) -> frozenset[str]:
+    """The hashes of the functions that have this ``module:qualname``. Nothing is imported.
+
+    With ``whole``, they cover its decorators too, and any function that it is defined in.
+    """
     module, _, qualified = name.partition(":")
     file = _file_of(module)
     if file is None or file.startswith(_PACKAGE):
         return frozenset()
     imported = module in sys.modules or module == classes.module_name("__main__")
     text = _texts[file][-1] if imported and file in _texts else _read(file)[0]
-    return text.hashes(qualified)
+    return text.hashes(qualified.partition(".<locals>")[0] if whole else qualified, whole)
 
 
 def _file_of(module: str) -> str | None:
@@ -136,7 +139,7 @@ def _read(file: str) -> list[_Text]:
 class _Text:
     def __init__(self, lines: list[str]) -> None:
         self.lines = lines
-        self._hashes: dict[str, frozenset[str]] = {}
+        self._hashes: dict[tuple[str, bool], frozenset[str]] = {}
 
     @functools.cached_property
     def _functions(self) -> dict[str, list[tuple[CodeType, Any]]]:
@@ -165,11 +168,11 @@ class _Text:
         same = [node for other, node in here if other == code]
         return same[0] if same else here[0][1] if hooked and len(here) == 1 else None
 
-    def hashes(self, qualified: str) -> frozenset[str]:
-        if qualified not in self._hashes:
-            functions = self._functions.get(qualified, ())
-            self._hashes[qualified] = frozenset(_hash(node) for _, node in functions)
-        return self._hashes[qualified]
+    def hashes(self, qualified: str, whole: bool) -> frozenset[str]:
+        if (qualified, whole) not in self._hashes:
+            nodes = ([node] if whole else node for _, node in self._functions.get(qualified, ()))
+            self._hashes[qualified, whole] = frozenset(map(_hash, nodes))
+        return self._hashes[qualified, whole]
 
 
 def _choose(nodes: list[Any], code: CodeType) -> Any:

@@ -15,6 +15,7 @@ from noetic_otel._conventions.span import Attributes
 from noetic_otel._ledger import identity
 from noetic_otel._ledger.values import Identified
 from noetic_otel._steps.checks import require_amount, require_name
+from noetic_otel._steps.code import hashes_in_source
 from noetic_otel._steps.live import LiveEvent
 from noetic_otel._steps.policy import Retry
 from noetic_otel._steps.signature import Signature, place_of_builder
@@ -53,6 +54,8 @@ class Definition(Identified):
     """By ``module:function``, the functions that got this id from their name, itself included."""
     built_at: Attributes = field(default_factory=dict)
     """The ``code.*`` attributes of a step that is not a function of the user's."""
+    uses: tuple[Definition, ...] = ()
+    """An agent's tools, or a tool's agent, as far as they are known before it runs."""
 
     def __post_init__(self) -> None:
         require_name("step id", self.id, "EMPTY_STEP_ID")
@@ -69,19 +72,25 @@ class Definition(Identified):
         self.escaped_id = identity.escape(self.id)
         self.span_prefix = names.STEP if self.kind == "code" else self.kind
         if self.signature is not None:
-            _latest[self._code_name] = self
+            _latest[self.code_name] = self
 
     @property
-    def _code_name(self) -> str:
+    def code_name(self) -> str:
         assert self.signature is not None
         return f"{self.id} {self.signature.name}"
 
     @functools.cached_property
     def marks(self) -> dict[str, str]:
-        """What must stay the same for the steps above it to replay: its version, or its code."""
+        """What must stay the same for the steps above it to replay: its version, or its code.
+
+        A second line has the text that gave the version, for a resume that has yet to build it.
+        """
         if self.signature is None or not self.signature.code:
             return {}
-        return {self._code_name: f"version {self.version}" if self.version else self.signature.code}
+        if not self.version:
+            return {self.code_name: self.signature.code}
+        text = " ".join(sorted(hashes_in_source(self.signature.name, whole=True)))
+        return {self.code_name: f"version {self.version}\n{text}"}
 
     def namesakes_sources(self) -> Collection[str]:
         """What these produced is another function's value, not that of an edited body."""
@@ -100,7 +109,13 @@ class Definition(Identified):
         return settings_fingerprint(self.settings, self.children)
 
 
-def latest_mark(name: str) -> str | None:
+def latest_mark(name: str, above: Definition) -> str | None:
+    """What ``above`` uses comes before any namesake that was built later."""
+    used = list(above.uses)
+    for each in used:
+        if each.code_name == name:
+            return each.marks.get(name)
+        used += each.uses
     return _latest[name].marks.get(name) if name in _latest else None
 
 
