@@ -436,7 +436,7 @@ def tool(handler: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
         delivers: A result from it counts as delivery.
         retry: Try an idempotent tool again when it raises.
         timeout: Seconds for each try of an ``async def`` tool.
-        version: Raise it to stop old entries of direct calls from replaying.
+        version: Its calls, and the finished agents that made them, replay until this changes.
         state: State that the handler reads and writes through its ``ToolContext``.
         ui: Renderers for live ``openui.fragment`` events.
     """
