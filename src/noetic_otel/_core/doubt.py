@@ -161,9 +161,16 @@ def _began_since(job: threads.Job | None, other: threads.Job) -> bool:
     return job is None or job is other.parent or job.submitted >= (other.abandoned or 0)
 
 
-def encode_error(error: BaseException) -> bytes | None:
+def encode_error(error: BaseException, *, partly: bool = False) -> bytes | None:
+    """With ``partly``, ``None`` stands for a field with no encoding, such as an HTTP response."""
+    fields = dict(vars(error))
+    for name, value in fields.items() if partly else ():
+        try:
+            values.encode(value)
+        except values.Unserialisable:
+            fields[name] = None
     with contextlib.suppress(values.Unserialisable):
-        return values.encode([type(error), error.args, vars(error)])
+        return values.encode([type(error), error.args, fields])
     return None
 
 

@@ -18,7 +18,7 @@ from noetic_otel._core import cuts, doubt, replay, unparsed
 from noetic_otel._core.attempt import Attempt, OpenFrame
 from noetic_otel._core.lost_answers import is_lost_answer
 from noetic_otel._core.wait_book import Failure
-from noetic_otel._ledger import effects, values
+from noetic_otel._ledger import effects
 from noetic_otel._ledger.node import Node
 from noetic_otel._ledger.values import Undecodable, Unserialisable
 from noetic_otel._store.states import StepState
@@ -50,7 +50,7 @@ def note(frame: OpenFrame, error: BaseException) -> None:
     if not (footprint.received or frame.open_below):
         with contextlib.suppress(Unserialisable), attempt.memory:
             if footprint.arguments is None or footprint.arguments.changes(None) is None:
-                encoded = _encode_bare(error) if node.model else doubt.encode_error(error)
+                encoded = doubt.encode_error(error, partly=bool(node.model))
                 before = attempt.waits.failures.get(node.path)
                 tries = before.tries + 1 if before else 1
                 failure = Failure(node, encoded, footprint.encode(), tries)
@@ -59,16 +59,6 @@ def note(frame: OpenFrame, error: BaseException) -> None:
     if fit and len(failure.error or b"") <= _LONGEST_ERROR:
         node.start.raised = failure.error
     attempt.waits.note_failure(failure)
-
-
-def _encode_bare(error: BaseException) -> bytes:
-    """A library's error may hold its HTTP response, for which ``None`` then stands."""
-    fields = dict.fromkeys(vars(error))
-    for name, value in vars(error).items():
-        with contextlib.suppress(Unserialisable):
-            values.encode(value)
-            fields[name] = value
-    return values.encode([type(error), error.args, fields])
 
 
 def keep(attempt: Attempt) -> None:
