@@ -87,13 +87,12 @@ def run(
     from noetic_otel._runtime.engine import Engine
     from noetic_otel._runtime.runtime import Runtime
 
-    step, origin = load_root(target, document)
+    step = load_root(target, document)
     args = parse_arguments(step, arguments or [])
     with Runtime(store, **settings) as runtime:
         call = (engine := Engine.of(runtime)).describe(
             step, args, run_id, session_id, None, parse_labels(label)
         )
-        call.origin = origin
         _inherit_context(call)
         _report(runtime, call.run_id, lambda: drive_sync(engine, step, args, call), store, as_json)
 
@@ -160,7 +159,7 @@ def _stored_root(run: Run, target: str | None, document: DocumentOptions) -> Ste
             else "Add --step module:name.",
         )
     try:
-        return load_root(target, document, run.origin)[0]
+        return load_root(target, document, run.origin)
     except UsageError as error:
         hint = "Say where the step is with --step." if error.code in _NOT_FOUND else error.hint
         raise UsageError(error.code, error.message, hint) from None
@@ -197,13 +196,12 @@ def submit(
     limit = math.inf if timeout is None else timeout
     require_amount("--timeout", limit)
     delay = None if at is None else parse_time(at, "--at", ahead=True) - time.time()
-    step, origin = load_root(target, document)
+    step = load_root(target, document)
     args = parse_arguments(step, arguments or [])
     with Runtime(store) as runtime:
         call = (engine := Engine.of(runtime)).describe(
             step, args, run_id, session_id, None, parse_labels(label)
         )
-        call.origin = origin
         _inherit_context(call)
         submission.put_off(engine, call, None, delay)
         submission.submit(engine, step, args, call)

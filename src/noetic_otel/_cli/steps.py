@@ -44,29 +44,31 @@ class DocumentOptions:
 takes_document_options = option_group(DocumentOptions)
 
 
-def load_root(
-    target: str, document: DocumentOptions, stored: str | None = None
-) -> tuple[Step, str]:
-    """The step that ``run``, ``resume`` and ``submit`` are given, and a name that finds it again
-    from any folder. Every kind of file that can be run is told apart here."""
+def load_root(target: str, document: DocumentOptions, stored: str | None = None) -> Step:
+    """The step that ``run``, ``resume`` and ``submit`` are given, whose runs will remember where
+    it is. Every kind of file that can be run is told apart here."""
     from noetic_otel._runtime import targets
+    from noetic_otel._steps.definition import definition_of
 
     if is_document(target):
-        return _load_document(target, document, stored)
-    if document != DocumentOptions():
+        step, origin = _load_document(target, document, stored)
+    elif document != DocumentOptions():
         raise UsageError(
             "INVALID_ARGUMENTS",
             f"--registry, --allow-code and --max-depth are for a document, and {target} is none.",
             "Leave them out, or name a .json file.",
         )
-    return targets.load_step(target), _absolute(target)
+    else:
+        step, origin = targets.load_step(target), _absolute(target)
+    targets.ORIGINS[definition_of(step)] = origin
+    return step
 
 
 def load_roots(targets: Sequence[str], document: DocumentOptions) -> list[Step]:
     """Each target is a document, one step, or a module for all its steps."""
     from noetic_otel._runtime.targets import load_steps
 
-    documents = [load_root(target, document)[0] for target in targets if is_document(target)]
+    documents = [load_root(target, document) for target in targets if is_document(target)]
     return documents + load_steps([target for target in targets if not is_document(target)])
 
 
@@ -91,12 +93,24 @@ def _load_document(target: str, document: DocumentOptions, stored: str | None) -
     max_depth = document.max_depth
     if max_depth is None:
         max_depth = int(depth) if depth.isdecimal() else DEFAULT_DEPTH
-    registry, where = load_registry(document.registry or kept.get("registry"))
+    named = document.registry or _moved_along(kept.get("registry"), earlier, path)
+    registry, where = load_registry(named)
     step = workflow(
         path, registry, id=path.stem, allow_code=document.allow_code, max_depth=max_depth
     )
     query = urlencode({"max_depth": max_depth} | ({"registry": where} if where else {}))
     return step, f"{os.path.abspath(path)}?{query}"
+
+
+def _moved_along(registry: str | None, earlier: str, document: Path) -> str | None:
+    """A document in a new release takes that release's copy of its registry, if it has one."""
+    from noetic_otel._runtime.targets import split_target
+
+    if registry is None or not os.path.isabs(registry):
+        return registry
+    relative = os.path.relpath(registry, os.path.dirname(_document_path(earlier)))
+    moved = os.path.abspath(document.parent / relative)
+    return moved if os.path.isfile(split_target(moved)[0]) else registry
 
 
 def load_registry(target: str | None) -> tuple[Registry, str | None]:

@@ -10,6 +10,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
+
+from msgspec.structs import replace
 
 from noetic_otel._ledger.classes import importable_name, module_name
 from noetic_otel._steps.definition import Definition, Step, definition_of, is_step
@@ -17,6 +20,11 @@ from noetic_otel._store.records import Run
 from noetic_otel.errors import UsageError
 
 _FORMS = "Name it as module:function or path/to/file.py:function."
+
+ORIGINS: WeakKeyDictionary[Definition, str] = WeakKeyDictionary()
+"""Of each root that a command has loaded, a name that finds it again from any folder."""
+DOCUMENTS: WeakKeyDictionary[Definition, str] = WeakKeyDictionary()
+"""The file of each workflow. That alone is no origin, as it lacks the registry."""
 
 
 def split_target(target: str) -> tuple[str, str]:
@@ -143,6 +151,8 @@ def home_of(definition: Definition) -> str | None:
 
 def origin_of(definition: Definition) -> str | None:
     """Where the step's file is, if it is a script, which its name alone would not find."""
+    if definition in ORIGINS:
+        return ORIGINS[definition]
     signature = definition.signature
     if signature is None or signature.target is None:
         return None
@@ -151,6 +161,33 @@ def origin_of(definition: Definition) -> str | None:
     if not file or getattr(module, "__package__", None):
         return None
     return f"{os.path.abspath(file)}:{signature.target.partition(':')[2]}"
+
+
+def located(run: Run, step: Step) -> Run:
+    """The run as ``step`` is about to run it. The place of an older release must not stay."""
+    definition = definition_of(step)
+    origin = origin_of(definition)
+    if run.origin not in (None, origin) and definition not in ORIGINS:
+        origin = _same_name_here(run.origin or "", definition) or origin
+    target = definition.signature.target if definition.signature else None
+    return replace(run, origin=origin, target=target or run.target)
+
+
+def _same_name_here(origin: str, definition: Definition) -> str | None:
+    """An agent or a combinator does not know its module, but the name that found it may again."""
+    if definition in DOCUMENTS:
+        return origin if origin.rpartition("?")[0] == DOCUMENTS[definition] else None
+    place, name = split_target(origin)
+    stem = Path(place).stem if is_file(place) else place.rpartition(".")[2]
+    for key, module in sys.modules.copy().items():
+        if module_name(key).rpartition(".")[2] != stem:
+            continue
+        steps = _steps_in(module) if getattr(module, "__file__", None) else {}
+        found = steps.get(name or (next(iter(steps)) if len(steps) == 1 else "main"))
+        if found and definition_of(found) is definition and module.__file__:
+            here = os.path.abspath(module.__file__) if is_file(place) else module_name(key)
+            return here + origin.removeprefix(place)
+    return None
 
 
 def _steps_in(module: ModuleType) -> dict[str, Step]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from noetic_otel._agent.agent import one_input
@@ -9,6 +10,7 @@ from noetic_otel._conventions import workflow as names
 from noetic_otel._conventions.span import MAX_STRING_BYTES, Attributes
 from noetic_otel._core import AsyncStep, Call, Frame, Hooks, current_frame, publish
 from noetic_otel._models.schema import to_json
+from noetic_otel._runtime.targets import DOCUMENTS
 from noetic_otel._steps.definition import Definition, settings_fingerprint
 from noetic_otel._steps.signature import arguments_of
 from noetic_otel._workflow.building import build
@@ -51,6 +53,8 @@ def workflow(
             raise
     children = (program.root,) if program else ()
     definition = Definition(id, names.WORKFLOW, one_input(str, ""), children=children)
+    if isinstance(document, os.PathLike):
+        DOCUMENTS[definition] = os.path.abspath(document)
 
     async def run(input: Any = None) -> str:
         nonlocal program

@@ -41,9 +41,16 @@ log = logging.getLogger("noetic_otel")
 
 
 def open_attempt(
-    engine: Engine, run_id: str, budget: Budget | None, held: tuple[Writer, Run] | None = None
+    engine: Engine,
+    run_id: str,
+    budget: Budget | None,
+    held: tuple[Writer, Run] | None = None,
+    call: Run | None = None,
 ) -> Attempt:
-    """``held`` is the run's writer and its recovered row, if the caller has them already."""
+    """``held`` is the run's writer and its recovered row, if the caller has them already.
+
+    ``call`` says where the code is that makes the attempt, which the run remembers.
+    """
     store = engine.store
     writer = held[0] if held else store.acquire(run_id)
     try:
@@ -52,6 +59,8 @@ def open_attempt(
             raise _parked(run)
         if run.is_cancelled and not held:
             raise _cancelled(run)
+        if call is not None and run.status != "completed":
+            run = replace(run, origin=call.origin, target=call.target)
         attempt = _open(engine, writer, replace(run, attempt=run.attempt + 1), budget)
     except BaseException:
         writer.release()

@@ -21,7 +21,7 @@ from noetic_otel._runtime.driving.lookout import Lookout
 from noetic_otel._runtime.driving.propagation import baggage_of
 from noetic_otel._runtime.engine import Engine, frame_engine, root_arguments
 from noetic_otel._runtime.launch import spawn_of
-from noetic_otel._runtime.targets import is_same_module, module_of
+from noetic_otel._runtime.targets import is_same_module, located, module_of
 from noetic_otel._steps.concurrency import Shield, current_task, loop_caller, on_event_loop
 from noetic_otel._steps.definition import Step, definition_of, is_async, is_step
 from noetic_otel._steps.policy import Budget
@@ -209,8 +209,10 @@ def _begin(
             " run it without that spawn's layers or process.",
             "Resume it by its id, or choose a new run_id.",
         )
+    # Whoever wrapped a detached child's step has located it.
+    call = located(stored, step) if is_bare else run
     try:
-        attempt = open_attempt(engine, run.run_id, budget)
+        attempt = open_attempt(engine, run.run_id, budget, call=call)
     except UsageError as error:
         brief = error.code == "RUN_IN_USE" and run.run_id not in engine.live
         if brief and time.monotonic() < deadline:

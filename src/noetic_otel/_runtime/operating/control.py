@@ -14,7 +14,7 @@ from noetic_otel._runtime.driving.recovery import holding, recover
 from noetic_otel._runtime.engine import Engine
 from noetic_otel._runtime.launch import launched
 from noetic_otel._runtime.operating.decisions import current_user, require_reason
-from noetic_otel._runtime.targets import home_of, is_same_code, origin_of
+from noetic_otel._runtime.targets import home_of, is_same_code, located, origin_of
 from noetic_otel._steps.checks import require_amount
 from noetic_otel._steps.definition import Definition, Step, definition_of, find_step
 from noetic_otel._store.records import Commit, Run, RunStatus
@@ -77,7 +77,7 @@ def resumed_call(engine: Engine, run_id: str, step: Step | None, unpark: bool) -
     if unpark or moved or run.is_cancelled or engine.store.cancel_reason(run_id) is not None:
         run = reopen(engine, run_id, unpark=unpark, moved=moved)
     require_arguments(run)
-    return launched(engine.store, run, step), args, run
+    return launched(engine.store, run, step), args, located(run, step)
 
 
 def _nothing() -> None:
@@ -130,7 +130,7 @@ def call_of(engine: Engine, run: Run, step: Step | None) -> StoredCall:
         problem = str(error)
     else:
         if has_same_arguments(engine, run, call, step, args):
-            return step, args, run
+            return step, args, located(run, step)
         problem = f"the parameters of {run.name!r}, or their defaults, have changed"
     raise UsageError(
         "RUN_ARGUMENTS_CHANGED",
