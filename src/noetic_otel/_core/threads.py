@@ -37,6 +37,8 @@ _TASK_MAKERS = (
     ("uvloop", "Loop", "create_task"),
     ("trio._core._run", "Runner", "spawn_impl"),
 )
+ON_START: list[Callable[[threading.Thread], None]] = []
+"""Each hears of a thread in its starter. Another wrapper of ``start`` would hide that starter."""
 _JOIN_SECONDS = 0.25
 _WORK = "_noetic_work"
 _TIMES = "_noetic_times"
@@ -392,6 +394,8 @@ def _start(start: Any, thread: Any) -> None:
             loan.run(run)
 
         thread.run = run_lent
+    for hear in ON_START:
+        hear(thread)
     start(thread)
 
 
