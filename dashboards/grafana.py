@@ -58,7 +58,9 @@ _UNITS = {
 _STATES = {
     "completed": "green",
     "replayed": "super-light-blue",
+    "replayed failure": "super-light-red",
     "rerun": "yellow",
+    "skipped": "text",
     "running": "blue",
     "paused": "purple",
     "waiting": "super-light-purple",

@@ -100,6 +100,23 @@ def test_nothing_is_cut_off_at_900_pixels(page, fleet_served):
     assert cut.startswith(f"/{fleet.LONG}")
 
 
+def test_one_run_keeps_names_and_draws_a_replayed_failure(page, fleet_served):
+    page.set_viewport_size({"width": 900, "height": 800})
+    page.goto(fleet_served.address("dashboards", board="one-run", run_id="clerk-1"))
+    expect(page.locator(".lanes .track .replayed.of-failure")).to_have_count(1)
+    names = page.locator(".lanes .kept")
+    assert "/courier" in names.all_text_contents() and names.evaluate_all(CLIPPED) == []
+    expect(page.locator('[data-panel="Run"] .about em')).to_have_text(["Spans", "Totals"])
+
+
+def test_a_diff_marks_a_replayed_failure_and_offers_no_idle_button(page, fleet_served):
+    page.goto(fleet_served.address("diff", run="clerk-1"))
+    outcomes = page.locator(".half", has_text="stock").locator(".outcome")
+    expect(outcomes).to_have_text(["failed", "failed · replayed"])
+    expect(page.get_by_text("original cost of replayed work")).to_be_visible()
+    expect(page.get_by_role("button", name="Show unchanged")).to_have_count(0)
+
+
 def test_two_runs_with_one_id_open_apart(page, fleet_served):
     page.goto(fleet_served.address("runs", q="nightly-1"))
     expect(ids(page)).to_have_text(["nightly-1"] * 2)

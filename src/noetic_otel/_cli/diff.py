@@ -19,6 +19,7 @@ from noetic_otel._rebuild.diffs import StepDiff
 from noetic_otel.errors import UsageError
 
 _LISTED = 25
+_REPLAYS = "Steps include the original cost of replayed work. The headings count what was spent."
 _MEANINGS = {
     "only_a": "only A has it",
     "only_b": "only B has it",
@@ -77,13 +78,18 @@ def _print(found: Diff, everything: bool) -> None:
         lacks = (
             "it may yet call more steps" if side.live else "trace incomplete: steps may be missing"
         )
+        unpriced = side.unpriced_calls if side.cost.cost_usd is not None else 0
         terminal.say(
             (f"{letter}  {side.run_id}", "bold"),
             f" attempt {side.attempt}  " if side.attempt else "  ",
             words.status(side.status),
             f"  {words.cost(side.cost, side.lower_bound)}",
+            f" ({many(unpriced, 'call')} with no price)" * bool(unpriced),
             (f"  {lacks}" * (side.complete is False), "yellow"),
         )
+        steps = (step.a if letter == "A" else step.b for step in found.steps)
+        if twice := sum(step.spent_twice for step in steps if step):
+            terminal.say((f"   {many(twice, 'finished step')} ran again; `audit` says why.", "red"))
     terminal.say()
     if not found.values_compared:
         note = "The runs are from different stores, so values cannot be compared."
@@ -156,3 +162,5 @@ def _print_costs(found: Diff) -> None:
         ]
         terminal.say_lines([(), ["Time and cost moved most in:"]])
         terminal.say_table(["STEP", "A", "B"], rows)
+        if any(it and it.outcome == "replayed" for step in found.steps for it in (step.a, step.b)):
+            terminal.say((_REPLAYS, "dim"))

@@ -74,8 +74,13 @@ def _print(rows: list[Summary]) -> None:
         ">TIME": [words.duration(row.seconds) if row.spans else "" for row in rows],
         ">ATTEMPTS": [_figure(row.attempts) for row in rows],
         ">SPANS": [f"{row.spans:,}" for row in rows],
-        ">TOKENS": [_bounded(_tokens(row), row) or "?" * row.lower_bound for row in rows],
-        ">COST": [_bounded(words.money(row.usage.cost_usd), row) for row in rows],
+        ">TOKENS": [
+            _bounded(_tokens(row), row.lower_bound) or "?" * row.lower_bound for row in rows
+        ],
+        ">COST": [
+            _bounded(words.money(row.usage.cost_usd), row.lower_bound or row.unpriced_calls > 0)
+            for row in rows
+        ],
         "LABELS": [" ".join(map("=".join, row.labels.items())) for row in rows],
         ">DROPS": [_figure(row.drops) for row in rows],
         ">FINDINGS": [(_figure(row.findings), "red") if row.findings else "" for row in rows],
@@ -92,8 +97,8 @@ def _tokens(row: Summary) -> str:
     return _figure((row.usage.input_tokens or 0) + (row.usage.output_tokens or 0))
 
 
-def _bounded(figure: str, row: Summary) -> str:
-    return f"≥{figure}" if figure and row.lower_bound else figure
+def _bounded(figure: str, is_partial: bool) -> str:
+    return f"≥{figure}" if figure and is_partial else figure
 
 
 def _figure(number: int) -> str:

@@ -122,7 +122,7 @@ def _print(keys: list[str], rows: list[dict[str, Any]]) -> None:
         ">TOKENS": [_tokens(row) for row in rows],
         ">COST": [_cost(row) for row in rows],
         ">WASTED": [_wasted(row) for row in rows],
-        ">WASTED TIME": [_time(row["wasted_seconds"], least=0.1) for row in rows],
+        ">WASTED TIME": [_time(row["wasted_seconds"]) for row in rows],
         ">IN FAILED RUNS": [words.money(row["in_failed_runs_cost_usd"] or None) for row in rows],
     }
     for title, cells in figures.items():
@@ -154,8 +154,8 @@ def _count(number: int | None) -> str:
     return f"{number:,}" if number else ""
 
 
-def _time(seconds: float | None, least: float = 0) -> str:
-    return words.duration(seconds) if seconds and seconds >= least else ""
+def _time(seconds: float | None) -> str:
+    return words.duration(seconds) if seconds else ""
 
 
 def _tokens(row: dict[str, Any]) -> str:

@@ -92,7 +92,7 @@ def comparison(selection: Selection) -> list[AnyPanel]:
             f"{select(columns)} {runs.source} GROUP BY version"
             " ORDER BY min(started_at) DESC, version LIMIT 20",
             "The latest 20 values of `service.version`, whatever the time range. A run counts"
-            " whole under the version that it began with.",
+            " whole under the version that it began with. Costs leave out calls with no price.",
             "Choose two under *Compare* and *With*.",
             columns=columns,
             empty="No run has a service.version",

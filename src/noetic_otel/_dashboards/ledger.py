@@ -56,7 +56,8 @@ def panels(selection: Selection, this_run: str) -> list[AnyPanel]:
             f" count(*) OVER () AS moments FROM {moments} m WINDOW w AS (ORDER BY moment)) g"
             f" WHERE mod(moments - moment, CAST(ceil(moments / {_POINTS}.0) AS BIGINT)) = 0"
             " ORDER BY moment",
-            f"The ledger after each change, or after {_POINTS:,} evenly spaced ones.",
+            f"The ledger after each change, or after {_POINTS:,} evenly spaced ones. A step"
+            " is not exposed while it runs again, so that line can dip between two entries.",
             "Click a point, or type its number under *Moment*. With none, the panels show the end.",
         ),
         figure(

@@ -10,6 +10,7 @@ from noetic_otel._dashboards.queries import (
     PATH,
     RUN,
     STEP_OUTCOME,
+    TOTALS,
     TRACE,
     WORKFLOW,
     Rows,
@@ -60,7 +61,7 @@ def build(selection: Selection) -> Board:
                         Column("Version", "version"),
                         Column("Labels", _LABELS),
                         Column("Spans", _COMPLETE),
-                        Column("Totals", "CASE WHEN lower_bound THEN 'at least' ELSE 'exact' END"),
+                        TOTALS,
                         TRACE,
                     ],
                     "The chosen run. *Spans* says whether its trace is whole, and *Totals* whether"
@@ -269,8 +270,15 @@ def _timeline(this_run: str) -> str:
         for name in ("model", "tool")
     )
     state = (
-        "CASE WHEN outcome = 'completed' AND span_id IN (SELECT span_id FROM findings"
-        f" WHERE {this_run} AND kind = 'rerun') THEN 'rerun' ELSE {STEP_OUTCOME} END"
+        f"CASE WHEN at_fault OR outcome <> 'completed' THEN {STEP_OUTCOME}"
+        " WHEN NOT ran THEN 'skipped' WHEN rerun_cause IS NOT NULL OR span_id IN (SELECT span_id"
+        f" FROM findings WHERE {this_run} AND kind = 'rerun') THEN 'rerun' ELSE outcome END"
+    )
+    # A replay serves what the lane's last execution gave.
+    drawn = (
+        "CASE WHEN state = 'replayed' AND max(started_at) FILTER (WHERE state = 'failed') OVER w"
+        " = max(started_at) FILTER (WHERE state <> 'replayed') OVER w"
+        " THEN 'replayed failure' ELSE state END"
     )
     last_seen = f"(SELECT max(last_activity_at) FROM runs WHERE {this_run})"
     return (
@@ -284,7 +292,7 @@ def _timeline(this_run: str) -> str:
         f" {milliseconds(f'coalesce(ended_at, {last_seen})')} AS timeend, state FROM ("
         "SELECT 'Attempts' AS lane, outcome AS state, started_at, ended_at,"
         f" CAST(NULL AS TIMESTAMPTZ) AS began, 0 AS depth FROM attempts WHERE {this_run}"
-        " UNION ALL SELECT lane, state, started_at, ended_at, began, lanes.depth"
-        " FROM bars JOIN lanes USING (lane)"
+        f" UNION ALL SELECT lane, {drawn}, started_at, ended_at, began, lanes.depth"
+        " FROM bars JOIN lanes USING (lane) WINDOW w AS (PARTITION BY lane ORDER BY started_at)"
         ") t ORDER BY began NULLS FIRST, depth, lane, started_at, state"
     )

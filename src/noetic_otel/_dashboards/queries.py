@@ -29,6 +29,9 @@ WORKFLOW: Final = Column("Workflow", "workflow")
 ATTEMPT: Final = Column("Attempt", "attempt", "count")
 PATH: Final = Column("Step", "path", "path")
 TRACE: Final = Column("Trace", "trace_id", link="trace")
+TOTALS: Final = Column(
+    "Totals", "CASE WHEN lower_bound OR unpriced_calls > 0 THEN 'at least' ELSE 'exact' END"
+)
 
 
 def milliseconds(time: str) -> str:

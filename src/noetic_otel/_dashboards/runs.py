@@ -11,6 +11,7 @@ from noetic_otel._dashboards.queries import (
     RUN,
     STEP,
     STEP_OUTCOME,
+    TOTALS,
     TRACE,
     WORKFLOW,
     at_any_time,
@@ -50,9 +51,11 @@ def build(selection: Selection) -> Board:
             Column("Time", "seconds", "seconds"),
             Column("Tokens", tokens(), "count"),
             Column("Cost", "cost_usd", "usd"),
+            TOTALS,
             TRACE,
         ],
-        "The 50 runs that were last active.",
+        "The 50 runs that were last active. *Totals* says whether the usage and price of every"
+        " call are known.",
         "Click a run id to open the run.",
     )
     troubled = steps.where("at_fault").listing(
@@ -266,8 +269,9 @@ def build(selection: Selection) -> Board:
             "Steps, loops and channels": [
                 Ranking(
                     "Slowest steps, p95",
-                    worked.top(rounded(percentile(0.95, "own_seconds")), *CALLER),
-                    "Completed steps, without their child steps.",
+                    worked.top(rounded(percentile(0.95, "own_seconds")), *STEP),
+                    "Completed steps, without their child steps. An agent's model calls are the"
+                    " step `chat`.",
                     "Split a slow step: a crash then loses less of it.",
                     unit="seconds",
                     runs=slow.title,

@@ -134,7 +134,7 @@ RUNS: Final = _table(
     *_TOKENS,
     ("unpriced_calls", INT, "Model calls that `cost_usd` leaves out, for want of a price."),
     ("unmetered_calls", INT, "Model calls that were cut short, or have no usage."),
-    ("lower_bound", BOOL, "It has such calls, so it may have spent more."),
+    ("lower_bound", BOOL, "It has unmetered calls, so it may have used more tokens."),
     *_cost("saved_", "What replays saved."),
     *_cost("spent_twice_", "What finished work cost when it ran again: the `rerun` findings."),
     *_cost("lost_", "What was lost to failed tries: the sum of `steps.lost_*`."),

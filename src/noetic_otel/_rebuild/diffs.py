@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from noetic_otel._conventions import attrs, digests, genai, names
 from noetic_otel._rebuild import content
+from noetic_otel._rebuild.audit import audit_run
 from noetic_otel._rebuild.changes import definition
 from noetic_otel._rebuild.cost import FREE, Cost, total
 from noetic_otel._rebuild.ledger import require_attempt
@@ -25,9 +26,11 @@ class Side(Struct, frozen=True):
     status: str
     complete: bool | None
     cost: Cost
+    """What the attempt, or the whole run, spent. A replay counts for nothing."""
     lower_bound: bool = False
     live: bool = False
     """It is still running, and its trace lacks nothing else."""
+    unpriced_calls: int = 0
 
 
 class StepSide(Struct, frozen=True):
@@ -37,6 +40,8 @@ class StepSide(Struct, frozen=True):
     verdict: str | None
     cost: Cost
     """With all that is under it. A replay counts for what it cost when it ran."""
+    spent_twice: bool = False
+    """It had finished before, and ran again: the audit has a ``rerun`` finding for it."""
 
 
 class StepDiff(Struct, frozen=True):
@@ -121,6 +126,7 @@ class _View:
         self.run, self.attempt = run, attempt
         keys = (text(n.span.attributes, digests.KEY_ID) for n in run.commits if n.seq == 1)
         self.key = next(keys, "")
+        self._twice = {it.span_id for it in audit_run(run).findings if it.kind == "rerun"}
         self._opened: set[Node] = set()
         self._saved: dict[int, Cost] = {}
         for node in reversed(run.nodes):
@@ -172,8 +178,8 @@ class _View:
         if node is None:
             return None
         cost = self.run.cost(node) + self._saved.get(node.index, FREE)
-        path = node.path or node.span.name
-        return StepSide(path, node.span.span_id, node.outcome, _verdict(node), cost)
+        path, span_id = node.path or node.span.name, node.span.span_id
+        return StepSide(path, span_id, node.outcome, _verdict(node), cost, span_id in self._twice)
 
     def side(self) -> Side:
         run, status = self.run, self.run.status
@@ -183,10 +189,12 @@ class _View:
                 status = attempt.outcome
                 cost = total(run.cost(top) for top in run.children() if top.attempt == self.attempt)
         short = any(self.attempt in (None, call.attempt) for call in run.unmetered)
+        calls = (call.usage for call in run.calls if self.attempt in (None, call.attempt))
+        unpriced = sum(usage is None or usage.cost_usd is None for usage in calls)
         # An attempt that has ended lacks nothing just because a later one is under way.
         live = run.live and self.attempt in (None, run.through_attempt)
         complete = not live if run.live else run.complete
-        return Side(run.run_id, self.attempt, status, complete, cost, short, live)
+        return Side(run.run_id, self.attempt, status, complete, cost, short, live, unpriced)
 
 
 def _align(

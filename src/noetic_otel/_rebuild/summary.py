@@ -34,6 +34,8 @@ class Summary(Struct, frozen=True):
     lower_bound: bool = False
     """More may have been spent than ``usage`` says."""
     labels: dict[str, str] = field(default_factory=dict)
+    unpriced_calls: int = 0
+    """Model calls that ``usage.cost_usd`` leaves out, as their price is unknown."""
 
 
 def summarise(run: Run) -> Summary:
@@ -59,6 +61,7 @@ def summary_of(run: Run, audit: Audit) -> Summary:
         findings=len(audit.findings),
         lower_bound=run.lower_bound,
         labels=run.labels,
+        unpriced_calls=run.unpriced_calls,
     )
 
 

@@ -37,8 +37,8 @@ _COLUMNS = {
 _SELECTED = ", ".join(
     [
         *(f'{sql} AS "{name}"' for name, sql in _COLUMNS.items()),
-        "run_key AS key, run_id, session_id, agents, complete, lower_bound, error_type",
-        "waiting_for, epoch_us(last_activity_at) AS moment, COUNT(*) OVER () AS total",
+        "run_key AS key, run_id, session_id, agents, complete, lower_bound, unpriced_calls",
+        "error_type, waiting_for, epoch_us(last_activity_at) AS moment, COUNT(*) OVER () AS total",
     ]
 )
 _RUNS = (
@@ -49,7 +49,9 @@ _LABEL = "name || '=' || value"
 _SEARCHED = "lower(concat_ws(chr(10), run_id, workflow, session_id, agents, trace_id, error_type))"
 _HOLDS_WORD = (
     f"(contains({_SEARCHED}, lower(?)) OR run_key IN"
-    f" (SELECT run_key FROM labels WHERE contains(lower({_LABEL}), lower(?))))"
+    f" (SELECT run_key FROM labels WHERE contains(lower({_LABEL}), lower(?))"
+    " UNION ALL SELECT run_key FROM troubles WHERE contains(lower(cause), lower(?))"
+    " UNION ALL SELECT run_key FROM attempts WHERE contains(lower(error_type), lower(?))))"
 )
 _FLAGS = {
     "drops": "drops > 0",

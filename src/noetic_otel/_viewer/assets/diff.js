@@ -155,11 +155,11 @@ function changeChip(changes, tone) {
   return first && el(`span.chip.${tone}`, { title: all }, words);
 }
 
-const figures = (spent) =>
+const figures = (spent, partial) =>
   el(
     "span.figure",
     { title: cost(spent) },
-    costParts(spent).map((it, at) => el("span", at ? ` · ${it}` : it)),
+    costParts(spent).map((it, at) => el("span", at ? ` · ${it}` : partial ? `≥${it}` : it)),
   );
 
 /** Each changed step, a little around it and its ancestors; the rest are counted. */
@@ -187,11 +187,14 @@ const comparison = component(["diff", "keys"], (props) => {
   const first = () => props.diff.first_divergence?.step;
   const current = ref();
   watch(first, (at) => (current.value = at), { immediate: true });
-  const lines = computed(() => {
-    const { steps } = props.diff;
-    const whole = everything.value || first() === undefined;
-    return whole ? steps.map((_, at) => ({ at })) : condense(steps);
-  });
+  const condensed = computed(() => (first() === undefined ? [] : condense(props.diff.steps)));
+  const folds = computed(() => condensed.value.some((line) => line.same));
+  const lines = computed(() =>
+    folds.value && !everything.value ? condensed.value : props.diff.steps.map((_, at) => ({ at })),
+  );
+  const replays = computed(() =>
+    props.diff.steps.some(({ a, b }) => [a?.outcome, b?.outcome].includes("replayed")),
+  );
 
   function move(direction) {
     const beyond = (step, at) => step.changes.length && (at - current.value) * direction > 0;
@@ -206,7 +209,12 @@ const comparison = component(["diff", "keys"], (props) => {
     const run = props.diff[side].run_id;
     const reachable = !isReport || run === props.diff.b.run_id;
     const outcome = failed.value.has(own.span_id) ? "failed" : own.outcome;
-    const look = lookOf(outcome);
+    const look = own.spent_twice && outcome === "completed" ? "rerun" : lookOf(outcome);
+    const words = joined(
+      outcome !== "completed" && outcome,
+      own.outcome === "replayed" && outcome === "failed" && "replayed",
+      own.spent_twice && "spent twice",
+    );
     const address = href({ view: "timeline", run, key: props.keys[side], span: own.span_id });
     const scope = /\[(\d+)\]$/.exec(own.path)?.[0];
     return el(
@@ -219,7 +227,7 @@ const comparison = component(["diff", "keys"], (props) => {
       el(`span.state.${look}`, { role: "img", "aria-label": outcome }, icon(look)),
       spanName(step),
       scope && el("span.quiet", scope),
-      outcome !== "completed" && el(`span.outcome.${look}`, outcome),
+      words && el(`span.outcome.${look}`, words),
       own.verdict && chip(own.verdict),
       figures(own.cost),
     );
@@ -251,12 +259,12 @@ const comparison = component(["diff", "keys"], (props) => {
     );
   }
 
-  const side = ({ run_id, attempt, status, cost: spent }) =>
+  const side = ({ run_id, attempt, status, cost: spent, lower_bound, unpriced_calls }) =>
     el(
       "div.half",
       el("b.name", joined(run_id, attempt && `attempt ${attempt}`)),
       badge(status),
-      figures(spent),
+      figures(spent, spent.cost_usd != null && (lower_bound || unpriced_calls)),
     );
 
   return () => {
@@ -272,7 +280,7 @@ const comparison = component(["diff", "keys"], (props) => {
       el(
         "header",
         el("h2", { role: "status" }, summary),
-        found &&
+        folds.value &&
           toggle("Show unchanged", everything.value, () => (everything.value = !everything.value)),
       ),
       !values_compared &&
@@ -288,6 +296,11 @@ const comparison = component(["diff", "keys"], (props) => {
         reveal: lines.value.findIndex((line) => line.at !== undefined && line.at === current.value),
         attributes: { role: "group", "aria-label": "Steps, side by side" },
       }),
+      replays.value &&
+        el(
+          "p.footnote.quiet",
+          "Steps include the original cost of replayed work. The headings count what was spent.",
+        ),
     );
   };
 });

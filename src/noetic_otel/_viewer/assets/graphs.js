@@ -2,7 +2,7 @@
 
 import { between } from "./axis.js";
 import { clamp, component, el, percent, ref } from "./dom.js";
-import { STATES, lookOf } from "./parts.js";
+import { STATES, lookOf, stepPath } from "./parts.js";
 import { amend, route } from "./route.js";
 import { scaleOf, tickLabel, ticksOf } from "./scale.js";
 import { duration, figure, inUnit, joined, moment } from "./words.js";
@@ -150,6 +150,9 @@ export const moments = component(["columns", "rows"], (props) => {
   };
 });
 
+const REPLAYED_FAILURE = "replayed failure";
+const barOf = (state) => (state === REPLAYED_FAILURE ? "replayed.of-failure" : lookOf(state));
+
 /** As in a run's timeline, the wait between two attempts is cut down to a narrow break. */
 export function lanes({ rows }) {
   const origin = rows.reduce((first, [, time]) => Math.min(first, time), Infinity);
@@ -167,7 +170,7 @@ export function lanes({ rows }) {
   const scale = scaleOf({ attempts, rows: bars });
   const ticks = scale.segments.flatMap((segment) => ticksOf(segment, [0, 1], 900));
   const drawn = ({ lane, state, start, stop, attempt, number }) =>
-    el(`span.bar.${lookOf(state)}`, {
+    el(`span.bar.${barOf(state)}`, {
       style: between(scale.place(attempt, start), scale.place(attempt, stop)),
       title: joined(
         number ? `Attempt ${number}` : lane,
@@ -176,7 +179,7 @@ export function lanes({ rows }) {
         duration(Math.max(0, stop - start) / 1000),
       ),
     });
-  const looks = new Set(bars.map((bar) => lookOf(bar.state)));
+  const looks = new Set(bars.map((bar) => barOf(bar.state)));
   return el(
     "figure.lanes",
     el(
@@ -193,14 +196,14 @@ export function lanes({ rows }) {
       Array.from(
         Map.groupBy(bars, (bar) => bar.lane),
         ([lane, own]) => [
-          el("span.path", { title: lane }, el("bdi", lane)),
+          stepPath(lane),
           el("div.track", own.map(drawn)),
         ],
       ),
     ),
     el(
       "figcaption",
-      Object.entries(STATES).map(
+      Object.entries({ ...STATES, [barOf(REPLAYED_FAILURE)]: REPLAYED_FAILURE }).map(
         ([look, word]) => looks.has(look) && el("span", el(`span.bar.${look}`), word),
       ),
     ),

@@ -171,19 +171,23 @@ function sideFor(needed, [left, right], [start, end]) {
   ].find(([fits]) => fits)?.[1];
 }
 
-/** The least pressing marks give way to a count until the caption fits. */
+/** The least pressing marks give way to a count until the caption fits, and then the facts go. */
 function beside([left, right], attempt, view, facts, marks = [], link = null) {
   const segment = view.scale.segmentOf(attempt, 0);
   const bounds = [segment.left, segment.right].map((place) => clamp(view.x(place), 0, 1));
   const sorted = marks.toSorted((a, b) => TONES.indexOf(a[1]) - TONES.indexOf(b[1]));
   let side, shown;
+  function sideWith(figures) {
+    const words = [figures, link && "from attempt 1", ...shown.map(([it]) => it)];
+    const pixels = words.reduce((sum, it, at) => sum + (it ? it.length * (at ? 7 : 6.2) + 18 : 0), 0);
+    return sideFor(pixels / view.width, [left, right], bounds);
+  }
   for (let most = MOST_CHIPS; most >= 1 && !side; most--) {
     shown = sorted.slice(0, most);
     if (sorted.length > most) shown.push([`+${sorted.length - most}`]);
-    const words = [facts, link && "from attempt 1", ...shown.map(([it]) => it)];
-    const pixels = words.reduce((sum, it) => sum + (it ? it.length * 6.2 + 18 : 0), 0);
-    side = sideFor(pixels / view.width, [left, right], bounds);
+    side = sideWith(facts);
   }
+  if (!side && shown.length && (side = sideWith(""))) facts = "";
   side ??=
     right - left > Math.max(left, 1 - right) ? "over" : left > 1 - right ? "before" : "after";
   const style =

@@ -2,7 +2,7 @@
 
 import { el, percent } from "./dom.js";
 import { graph, lanes, moments } from "./graphs.js";
-import { badge, chip, notice, prose, shortList } from "./parts.js";
+import { badge, chip, notice, prose, shortList, stepPath } from "./parts.js";
 import { amend, href, route } from "./route.js";
 import { inUnit } from "./words.js";
 
@@ -12,6 +12,9 @@ const VERDICTS = new Map([
   ["worse", "bad"],
   ["better", "good"],
 ]);
+
+/** It is Markdown, for Grafana, with the names of controls and columns between asterisks. */
+const help = (text) => text.split("*").map((it, at) => (at % 2 ? el("em", it) : prose(it)));
 
 export function panel({ panel: it, columns, rows, error }, range) {
   function body() {
@@ -33,8 +36,8 @@ export function panel({ panel: it, columns, rows, error }, range) {
         el("summary", { "aria-label": `About ${it.title}` }, "?"),
         el(
           "div.card",
-          el("p", prose(it.means)),
-          el("p", el("b", "What to do: "), prose(it.action)),
+          el("p", help(it.means)),
+          el("p", el("b", "What to do: "), help(it.action)),
           it.runs && el("p", el("button.more", { onClick: behind }, `Go to ${it.runs}`)),
         ),
       ),
@@ -70,6 +73,7 @@ function table({ panel: { columns, height }, rows }) {
   const aligned = ({ unit, link }) => ({
     figure: link === "moment" || !["text", "path", "state", "time"].includes(unit),
     roomy: unit === "path",
+    wraps: unit === "time",
   });
   const line = (values) => {
     const row = Object.fromEntries(columns.map(({ title }, at) => [title, values[at]]));
@@ -104,7 +108,7 @@ function cell({ title, unit, link }, row) {
     return el("a.id", { href: address, title: "Open the timeline" }, value.slice(0, 8));
   }
   if (link === "moment") return el("button.more", { onClick: () => amend({ moment: value }) }, value);
-  if (unit === "path") return el("span.path", { title: value }, el("bdi", value));
+  if (unit === "path") return stepPath(value);
   if (unit === "state") return VERDICTS.has(value) ? chip(value, VERDICTS.get(value)) : badge(value);
   return unit === "text" ? el("span.name", { title: value }, value) : inUnit(value, unit);
 }

@@ -101,11 +101,18 @@ export const indexing = ([stage, done, total]) =>
 
 const PATH_END = 28;
 
-/** One that is too long loses its middle, as its end tells it from its neighbours. */
+/** One that is too long keeps its step's name, and the end of a key, which tells calls apart. */
 export function stepPath(path) {
-  const at = Math.max(0, path.lastIndexOf("/"), path.length - PATH_END);
-  const [start, end] = [path.slice(0, at), path.slice(at)];
-  return el("span.path.cut-middle", { title: path }, el("span", start), el("span", end));
+  const key = /#key:[^/]*$/.exec(path)?.[0] ?? "";
+  const named = path.slice(0, path.length - key.length);
+  const at = Math.max(0, named.lastIndexOf("/"), named.length - PATH_END);
+  return el(
+    "span.path.cut-middle",
+    { title: path },
+    el("span", named.slice(0, at)),
+    el("span.kept.cut-start", el("bdi", named.slice(at))),
+    key && el("span.cut-start", el("bdi", key)),
+  );
 }
 
 export const searchBox = (attributes) =>

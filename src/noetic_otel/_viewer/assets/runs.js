@@ -12,7 +12,7 @@ const PAGE = 100;
 const BY_ACTIVITY = "-active";
 
 const blank = (number) => (number ? figure(number) : "");
-const bounded = (run, total) => (total && run.lower_bound ? `≥${total}` : total);
+const bounded = (total, partial) => (total && partial ? `≥${total}` : total);
 const counted = (name, tone) => (run) => run[name] > 0 && chip(figure(run[name]), tone);
 
 /** By the name that the address sorts by: a title, classes, and what draws a cell. */
@@ -28,9 +28,9 @@ const COLUMNS = {
   tokens: [
     "Tokens",
     "figure roomy",
-    (run) => bounded(run, blank(run.tokens)) || (run.lower_bound ? "?" : ""),
+    (run) => bounded(blank(run.tokens), run.lower_bound) || (run.lower_bound ? "?" : ""),
   ],
-  cost: ["Cost", "figure", (run) => bounded(run, money(run.cost))],
+  cost: ["Cost", "figure", (run) => bounded(money(run.cost), run.lower_bound || run.unpriced_calls)],
   troubles: ["Troubles", "figure", counted("troubles", "warn")],
   drops: ["Drops", "figure", counted("drops", "warn")],
   findings: ["Findings", "figure", counted("findings", "bad")],
