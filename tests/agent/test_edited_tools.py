@@ -5,13 +5,13 @@ import sys
 
 import pytest
 
-from noetic_otel import rehearse
+from noetic_otel import Retry, rehearse, step
 from noetic_otel._rebuild.waste import wasted_steps
 from noetic_otel._steps import definition
 
 PROGRAM = """
-from noetic_otel import step
-from noetic_otel.agent import Agent, tool
+from noetic_otel import loop, step, until
+from noetic_otel.agent import Agent, call_model, tool
 from noetic_otel.models import Price, Reply, ScriptedModel, TokenUsage
 from tests.support.lab import die
 
@@ -173,6 +173,32 @@ def test_a_second_conversation_is_charged_in_full_through_a_kill(lab, deploy, ed
     lab.kill(deploy(edit, dies="inside"))
     lab.run(deploy(edit))
     assert outcome(lab)[1] == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("body", ["clerk", "call_model('turn', model('look'), tools=[look])"])
+def test_a_loop_is_charged_for_each_pass_once(lab, deploy, body):
+    looped = {"top": f"loop('twice', {body}, until=until.max_steps(2))('go')"}
+    lab.kill(deploy(looped, dies="after"))
+    assert "new old" in lab.run(deploy(looped | EDIT))
+    assert outcome(lab)[1] == lab.audit().spent.cost_usd / 2
+
+
+def test_a_conversation_that_a_retry_throws_away_is_lost(lab, deploy):
+    deploy({})
+    answers = []
+
+    @step(retry=Retry(2, initial_delay=0))
+    async def picky():
+        answers.append(await sys.modules["desk"].clerk("go"))
+        assert len(answers) == 2
+
+    lab.run(picky)
+    run = lab.rebuilt()
+    wasted = wasted_steps(run, lab.audit())
+    assert [call in wasted and wasted[call].kind for call in run.calls] == [
+        "lost", "lost", False, False,
+    ]  # fmt: skip
 
 
 @pytest.mark.slow

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from noetic_otel._conventions import names
+from noetic_otel._conventions import genai, names
 from noetic_otel._rebuild import causes, changes
 from noetic_otel._rebuild.audit import Audit
 from noetic_otel._rebuild.cost import NO_USAGE, Cost
-from noetic_otel._rebuild.node import Node
+from noetic_otel._rebuild.node import Node, text
 from noetic_otel._rebuild.run import Run
 
 _FRUITLESS = frozenset({"failed", "cancelled", "interrupted"})
@@ -38,6 +38,10 @@ def wasted_steps(run: Run, audit: Audit) -> dict[Node, Waste]:
             or (earlier.attempt == node.attempt and not node.rerun_cause)
         ):
             restarted.add(earlier)
+            # A finished agent starts a new conversation, whose calls have other paths.
+            logs = {text(each.span.attributes, genai.AGENT_LOG) for each in (earlier, node)}
+            if len(logs - {""}) > 1:
+                restarted.update(run.nodes[earlier.index : earlier.end])
         latest[node.path] = node
 
     reruns = {it.span_id: it.cause for it in audit.findings if it.kind == "rerun"}
