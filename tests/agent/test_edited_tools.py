@@ -120,7 +120,7 @@ CASES = {
     "version": (PINNED, EDIT | {"fetched": "new"}, "old old", [], 0),
     "new version": (PINNED, RAISED, "old old", [RERUN], 2),
     "side effect": (EFFECT, EDIT, "old old", [STALE], 0),
-    "side effect under a step": (EFFECT | {"top": "above()"}, EDIT, "old old", [], 0),
+    "side effect under a step": (EFFECT | {"top": "above()"}, EDIT, "old old", [STALE], 0),
     "agent's version": ({"version": 1}, EDIT, "old old", [STALE], 0),
     "late": (LATE, {}, "old old", [], 0),
     "late edit": (LATE, EDIT, "new old", [RERUN], 2),

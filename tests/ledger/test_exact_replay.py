@@ -70,9 +70,8 @@ V1, V2, EFFECT = "(version=1)", "(version=2)", "(idempotent=False)"
         ({"options": V1}, {"rate": "2"}, 20_000, []),
         ({"options": V1}, {"rate": "2", "options": V2}, 200, ["total", "rate"]),
         ({"above": V1}, {"rate": "2"}, 20_000, []),
-        ({"options": EFFECT}, {"rate": "2"}, 20_000, []),
     ],
-    ids=["edit", "layout", "version", "new version", "version above", "side effect"],
+    ids=["edit", "layout", "version", "new version", "version above"],
 )
 def test_an_edit_runs_the_step_and_those_above_it(lab, deploy, before, after, result, ran):
     program = deploy(**before)
@@ -84,6 +83,18 @@ def test_an_edit_runs_the_step_and_those_above_it(lab, deploy, before, after, re
     assert (lab.run(program.main), program.ran) == (result, ran)
     assert lab.causes("step total") == ["code_changed"] * bool(ran)
     assert bool(lab.findings()) == bool(ran)
+
+
+@pytest.mark.parametrize(
+    ("rate", "found"), [("200", []), ("2", [("stale_code", "source_changed")])]
+)
+def test_an_edited_side_effect_under_a_finished_step_is_reported(lab, deploy, rate, found):
+    (program := deploy(options=EFFECT)).stop = True
+    with pytest.raises(ConnectionError):
+        lab.run(program.main)
+
+    program = deploy(options=EFFECT, rate=rate)
+    assert (lab.run(program.main), program.ran, lab.findings()) == (20_000, [], found)
 
 
 def test_strict_refuses_to_run_edited_work_again(lab, deploy):

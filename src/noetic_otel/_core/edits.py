@@ -2,7 +2,8 @@
 
 An entry names its own function's code under ``""``, and the code or version of each step under it,
 since a finished step replays without calling those. A version, or a receipt, ends the list. The
-receipt of a model's tool call does not, since it only keeps a conversation whole.
+receipt of a model's tool call does not, since it only keeps a conversation whole. An edit to a side
+effect runs nothing again, so its code is listed only for the audit to report.
 """
 
 from __future__ import annotations
@@ -18,16 +19,18 @@ from noetic_otel._store.records import Entry
 
 _SEVERAL = "?"
 """Two functions went by one name, so nothing shows that both are unchanged."""
+_EFFECT = "\n"
+"""Before the name of a side effect."""
 
 
 def note_call(parent: OpenFrame, call: Call, entry: Entry | None = None) -> None:
     """Make the step, and those under its replayed ``entry``, part of its ancestors' entries."""
     step = call.tool or call.step
-    if call.tool is None and (call.receipt or not step.idempotent):
+    if call.tool is None and call.receipt:
         return
     if parent.footprint.last_step is not step:
-        # An edit to a side effect runs nothing again, but an agent's replay reports it.
-        _note(parent, step.marks, only_agents=not step.idempotent)
+        prefix = "" if step.idempotent else _EFFECT
+        _note(parent, {prefix + name: mark for name, mark in step.marks.items()})
         parent.footprint.last_step = step
     if entry is not None and entry.code and not (_ends_the_list(call) or _stands(call, entry)):
         below = {name: mark for name, mark in entry.code.items() if name}
@@ -37,12 +40,12 @@ def note_call(parent: OpenFrame, call: Call, entry: Entry | None = None) -> None
         _note(parent, below)
 
 
-def _note(parent: OpenFrame, marks: Mapping[str, str], *, only_agents: bool = False) -> None:
+def _note(parent: OpenFrame, marks: Mapping[str, str]) -> None:
     for name, mark in marks.items():
         frame: OpenFrame | None = parent
         while frame is not None:
             is_last = frame.call is not None and _ends_the_list(frame.call)
-            if (frame.call and _is_agent(frame.call)) or not (is_last or only_agents):
+            if (frame.call and _is_agent(frame.call)) or not is_last:
                 code = frame.footprint.code = frame.footprint.code or {}
                 if code.get(name) in (mark, _SEVERAL):
                     break
@@ -62,18 +65,19 @@ def has_changed(call: Call, entry: Entry) -> bool:
         return False
     if (call.step.kind == "code" or entry.code.get("")) and _is_edited(call.step, entry):
         return True
-    return not all(_is_current(name, mark, call.step) for name, mark in entry.code.items() if name)
+    below = (each for each in entry.code.items() if each[0] and not each[0].startswith(_EFFECT))
+    return not all(_is_current(name, mark, call.step) for name, mark in below)
 
 
 def is_from_other_code(call: Call, entry: Entry) -> bool:
     step, code = call.tool or call.step, entry.code or {}
-    if call.tool is None and not _is_agent(call):
-        return _is_edited(step, entry)
+    # Any other edit under a plain step has made it run again.
+    prefix = "" if call.tool or _is_agent(call) else _EFFECT
     # A tool call of format 1 does not say what code it ran.
     if (call.tool is None or code.get("")) and _is_edited(step, entry):
         return True
-    below = ((name, mark) for name, mark in code.items() if name and mark != _SEVERAL)
-    return not all(_is_current(name, mark, step) for name, mark in below)
+    below = ((name, mark) for name, mark in code.items() if name and name.startswith(prefix))
+    return not all(mark == _SEVERAL or _is_current(name, mark, step) for name, mark in below)
 
 
 def prompts_in(entry: Entry) -> dict[str, str] | None:
@@ -113,11 +117,12 @@ def _ends_the_list(call: Call) -> bool:
 
 def _is_current(name: str, mark: str, above: Definition) -> bool:
     decisive, _, text = mark.partition("\n")
-    if (latest := latest_mark(name, above)) is not None:
+    if (latest := latest_mark(name.removeprefix(_EFFECT), above)) is not None:
         return latest.partition("\n")[0] == decisive
     # An agent has no function. One that is not built yet is built by a step, whose code counts.
     if not (function := _function(name)):
         return True
-    if text:
-        return set(text.split()) == hashes_in_source(function, whole=True)
-    return mark in hashes_in_source(function)
+    if not (found := hashes_in_source(function, whole=bool(text))):
+        # In doubt, a step runs again, but no edit is reported.
+        return name.startswith(_EFFECT)
+    return set(text.split()) == found if text else mark in found
