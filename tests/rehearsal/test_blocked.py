@@ -74,17 +74,18 @@ system_calls._read = read
 main()
 """
 SLOW_CHILD = """
-import app, threading, time
+import app, time
 from noetic_otel._core.rehearsing import Rehearsing
 from noetic_otel._rehearsal import network
-main, held, before = app.main, threading.Event(), Rehearsing.current
+main, held, before = app.main, [], Rehearsing.current
 def refusal(*arguments, usual=network.Refusal):
-    held.set()
+    held.append(True)
     while Rehearsing.current is before:
         time.sleep(0.001)
     return usual(*arguments)
 network.Refusal = refusal
-held.wait()
+while not held:
+    time.sleep(0.001)
 """
 BLOCKED = ["caught", "holding_the_gil", "c_thread", "python_thread"]
 BLOCKED += [f"remembered_{way} {turn}" for way in ("c", "python") for turn in (1, 2)]

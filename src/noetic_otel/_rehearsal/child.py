@@ -18,7 +18,7 @@ import anyio
 
 from noetic_otel._core.placement import ThisProcess
 from noetic_otel._core.rehearsing import Rehearsing
-from noetic_otel._rehearsal import imports, network, system_calls
+from noetic_otel._rehearsal import background, imports, network, system_calls
 from noetic_otel._rehearsal.copies import Copy, ListedDigester, Read, ScratchStore
 from noetic_otel._rehearsal.observer import Observer, Obstacle
 from noetic_otel._rehearsal.recorded import Recorded
@@ -53,7 +53,6 @@ class Setup(NamedTuple):
 
 class Ready(NamedTuple):
     workflows: set[str]
-    background: set[int]
     imports: imports.Imports
 
 
@@ -73,6 +72,7 @@ def main(descriptor: int) -> None:
     Process.is_rehearsing, Rehearsing.current = True, Rehearsing()
     logging.getLogger("noetic_otel").disabled = True
     watcher = imports.Watcher()
+    background.follow(lambda: watcher.is_on)
     network.cut_off(functools.partial(_note_blocked, watcher))
     listener = system_calls.hold_connections()
     link.send(listener is not None)
@@ -93,10 +93,9 @@ def main(descriptor: int) -> None:
         importing = ThisProcess.is_importing.set(True)
         steps = setup.load()
         ThisProcess.is_importing.reset(importing)
-        network.note_background()
         if listener is None:
             system_calls.die_at_connections()
-        link.send(Ready(_workflows(steps), network.BACKGROUND, watcher.finish()))
+        link.send(Ready(_workflows(steps), watcher.finish()))
         while True:
             _Stage(link.recv(), read, setup, finish).rehearse(steps)
     except UsageError as error:
@@ -117,8 +116,7 @@ def _workflows(steps: Sequence[Step]) -> set[str]:
 
 def _note_blocked(watcher: imports.Watcher, refusal: system_calls.Refusal) -> None:
     watcher.note(refusal)
-    # In this order, since the background is only known for certain once there is an observer.
-    if isinstance(observer := Rehearsing.current, Observer) and not network.is_background():
+    if isinstance(observer := Rehearsing.current, Observer) and not background.is_background():
         observer.saw_no_network = True
         observer.end(Obstacle("blocked", network.blocked(refusal.words)))
 

@@ -29,20 +29,6 @@ _DESCRIBE_THE_MACHINE = {"uname", "lsb_release", "file", "ldconfig"}
 _DOWN = "A rehearsal has no network"
 
 
-BACKGROUND: set[int] = set()
-"""The threads that the application started as it was imported, such as a pool's. They connect
-whenever they like, so their calls are refused but laid to no run."""
-
-
-def note_background() -> None:
-    others = (it for it in threading.enumerate() if it is not threading.current_thread())
-    BACKGROUND.update(it.native_id for it in others if it.native_id is not None)
-
-
-def is_background() -> bool:
-    return CURRENT.get() is None and threading.get_native_id() in BACKGROUND
-
-
 def cut_off(on_blocked: Callable[[Refusal], None]) -> None:
     """``on_blocked`` hears of each call that was refused, in the thread that made it."""
 

@@ -37,7 +37,6 @@ class Child:
         """Those that the code offers, once it has been imported."""
         self._started: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._refuser: Refuser | None = None
-        self._background: set[int] = set()
         self._doubt: str | None = None
         """Why the imports may have left the code other than a resume would find it."""
 
@@ -74,10 +73,10 @@ class Child:
         if not isinstance(answer, Ready):
             self._stop()
             raise UsageError(*answer)
-        self.workflows, self._background, imports = answer
+        self.workflows, imports = answer
         self._doubt = imports.doubt(self._refuser.refusals if self._refuser else ())
         if self._refuser is not None:
-            self._refuser.begin(self._background)
+            self._refuser.begin()
         return link
 
     def rehearse(self, copy: Copy, store: Store) -> Done:
@@ -86,7 +85,7 @@ class Child:
         if self._doubt is not None:
             return _unknown(run_id, "blocked", self._doubt)._replace(exits=False)
         if (refuser := self._refuser) is not None:
-            refuser.begin(self._background)
+            refuser.begin()
         done = self._converse(link, copy, store)
         if refuser and refuser.refusals:
             refusal = refuser.refusals[0]

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import functools
 import os
 import platform
 import re
@@ -19,7 +20,7 @@ import struct
 import sys
 import threading
 import time
-from collections.abc import Set
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -32,9 +33,10 @@ class _Numbers(NamedTuple):
 _MACHINES = {"x86_64": _Numbers(42, 44, 317), "aarch64": _Numbers(203, 206, 277)}
 _NUMBERS = _MACHINES.get(platform.machine()) if sys.platform == "linux" else None
 _ALLOW, _ASK, _FAIL, _KILL = 0x7FFF0000, 0x7FC00000, 0x00050000 | errno.ENETUNREACH, 0x80000000
-_NEW_LISTENER = 8
+_NEW_LISTENER, _SET_NAME = 8, 15
 _RECEIVE, _ANSWER = 0xC0502100, 0xC0182101
 _NOTICE = struct.Struct("QIIiIQ6Q")
+_BACKGROUND = b"noetic-backgrnd"
 _LOCAL_SERVICES = re.compile(r"(/var)?/run/(nscd|systemd|uuidd)/|/var/lib/(sss|libuuid)/|/dev/log")
 """System libraries try these to look up a user, make a UUID or log, and do as well without."""
 
@@ -56,6 +58,24 @@ def die_at_connections() -> None:
         _filter(_KILL)
 
 
+def mark_thread(background: bool) -> None:
+    """By its name in the kernel, which the parent can read, and which C's threads inherit."""
+    if _NUMBERS is not None:
+        _libc().prctl(ctypes.c_ulong(_SET_NAME), _BACKGROUND if background else b"noetic-run")
+
+
+def _is_marked(thread: int) -> bool:
+    try:
+        return Path(f"/proc/{thread}/comm").read_bytes().strip() == _BACKGROUND
+    except OSError:
+        return False
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 def _filter(action: int, flags: int = 0) -> int:
     if _NUMBERS is None:
         return -1
@@ -73,7 +93,7 @@ def _filter(action: int, flags: int = 0) -> int:
     ]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *line) for line in program))
     header = struct.pack("HP", len(program), ctypes.addressof(code))
-    libc, no_new_privileges, set_filter = ctypes.CDLL(None), 38, 1
+    libc, no_new_privileges, set_filter = _libc(), 38, 1
     libc.prctl(*map(ctypes.c_ulong, (no_new_privileges, 1, 0, 0, 0)))
     return int(libc.syscall(*map(ctypes.c_long, (_NUMBERS.seccomp, set_filter, flags)), header))
 
@@ -94,16 +114,16 @@ class Refuser:
 
     def __init__(self, listener: int) -> None:
         self.refusals: list[Refusal] = []
-        self._background: Set[int] = frozenset()
+        self._is_importing = True
         self._listener, self._closed = listener, False
         self._noting = threading.Lock()
-        """A call that was judged by the old background must not land among the new calls."""
+        """A call that was judged as one of the imports must not land among a run's."""
         threading.Thread(target=self._serve, daemon=True).start()
 
-    def begin(self, background: Set[int]) -> None:
-        """Forget the calls so far, and from now on those of these threads."""
+    def begin(self) -> None:
+        """Forget the calls so far, and from now on those of the background."""
         with self._noting:
-            self._background, self.refusals = background, []
+            self._is_importing, self.refusals = False, []
 
     def close(self) -> None:
         self._closed = True
@@ -129,7 +149,7 @@ class Refuser:
         assert _NUMBERS is not None
         address = _in_words(_read(thread, arguments[1 if number == _NUMBERS.connect else 4]))
         with self._noting:
-            if thread not in self._background and not is_local_service(address):
+            if (self._is_importing or not _is_marked(thread)) and not is_local_service(address):
                 self.refusals.append(Refusal(time.monotonic(), thread, f"tried to reach {address}"))
         fcntl.ioctl(self._listener, _ANSWER, struct.pack("QqiI", call, 0, -errno.ENETUNREACH, 0))
 
