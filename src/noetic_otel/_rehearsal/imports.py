@@ -88,7 +88,7 @@ class _Wait(NamedTuple):
 
 
 class Watcher:
-    """Watches until ``finish``. Its wrappers stay, as the code may have wrapped them in turn."""
+    """Watches until ``finish``. A wrapper that the code has wrapped in turn has to stay."""
 
     def __init__(self) -> None:
         self._refusals: list[Refusal] = []
@@ -101,11 +101,17 @@ class Watcher:
         # No audit event tells when a module's top level has ended, nor of threads and waits.
         wrap(SourceFileLoader, "exec_module")(self._execute)
         ON_START.append(self._start)
-        wrap(threading.Thread, "join")(self._join)
-        wrap(threading.Condition, "notify")(self._notify)
-        wrap(threading.Condition, "wait")(self._block)
+        self._stand_ins: list[tuple[type, str, object, object]] = []
+        self._watch(threading.Thread, "join", self._join)
+        self._watch(threading.Condition, "notify", self._notify)
+        self._watch(threading.Condition, "wait", self._block)
         for owner, method, condition in _WAITS:
-            wrap(owner, method)(functools.partial(self._wait, condition))
+            self._watch(owner, method, functools.partial(self._wait, condition))
+
+    def _watch(self, owner: type, method: str, wrapper: Callable[..., Any]) -> None:
+        original = getattr(owner, method)
+        wrap(owner, method)(wrapper)
+        self._stand_ins.append((owner, method, original, getattr(owner, method)))
 
     def _execute(self, execute: Callable[..., None], loader: object, module: ModuleType) -> None:
         if not self.is_on or threading.get_ident() != threading.main_thread().ident:
@@ -192,6 +198,10 @@ class Watcher:
             ):
                 until[family] = math.inf
         self.is_on = False
+        # The runtime knows a run's waits by their stacks, which these would change.
+        for owner, method, original, stand_in in self._stand_ins:
+            if getattr(owner, method) is stand_in:
+                setattr(owner, method, original)
         threads = {
             thread.native_id or 0: (_own(it.module), max(until.get(it, 0.0), until.get(None, 0.0)))
             for thread, it in self._families.copy().items()
