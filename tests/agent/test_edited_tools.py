@@ -10,6 +10,7 @@ from noetic_otel._rebuild.waste import wasted_steps
 from noetic_otel._steps import definition
 
 PROGRAM = """
+from asyncio import gather
 from noetic_otel import loop, step, until
 from noetic_otel.agent import Agent, call_model, tool
 from noetic_otel.models import Price, Reply, ScriptedModel, TokenUsage
@@ -54,6 +55,23 @@ async def ask_helper(task: str):
         answer = await built(task)
     return answer.text
 
+def expert(topic):
+    return Agent("expert", model("look"), tools=[look], instructions=topic)
+
+experts = {{topic: expert(topic + "{expert}") for topic in "ab"}}
+
+@tool(idempotent=True)
+async def ask_experts(task: str):
+    return [(await each(task)).text for each in experts.values()][0]
+
+@step
+async def builds():
+    return (await expert("c")("go")).text
+
+def prompt():
+    return "{told}"
+
+told = Agent("told", model("look"), tools=[look], instructions=prompt)
 helper = Agent("helper", model("look"), tools=[look], instructions="{helper}")
 clerk = Agent("clerk", {clerk}, instructions="{prompt}", version={version})
 
@@ -69,6 +87,8 @@ async def main():
 """
 HARMLESS = "idempotent=True"
 USUAL = dict.fromkeys(("fetched", "looked", "unused", "helper", "prompt"), "old") | {
+    "expert": "old",
+    "told": "old",
     "options": HARMLESS,
     "comment": "",
     "clerk": "model('look'), tools=[look, unused]",
@@ -78,6 +98,8 @@ USUAL = dict.fromkeys(("fetched", "looked", "unused", "helper", "prompt"), "old"
 LATE = {"clerk": "model('look'), tools=late"}
 SUB = {"clerk": "model('ask_helper', task='go'), tools=[helper.as_tool()]"}
 BUILT = {"clerk": "model('ask_helper', task='go'), tools=[ask_helper]"}
+EXPERTS = {"clerk": "model('ask_experts', task='go'), tools=[ask_experts]"}
+AS_TOOLS = {"clerk": "model('a', task='go'), tools=[experts[it].as_tool(name=it) for it in 'ab']"}
 PINNED, EFFECT = {"options": f"{HARMLESS}, version=1"}, {"options": ""}
 RAISED, EDIT = {"options": f"{HARMLESS}, version=2"}, {"looked": "new"}
 RERUN, STALE = ("rerun", "code_changed"), ("stale_code", "source_changed")
@@ -129,6 +151,12 @@ CASES = {
     "sub-agent": (SUB, {}, "old old", [], 0),
     "sub-agent's tool": (SUB, EDIT, "new old", [RERUN], 4),
     "sub-agent's prompt": (SUB, {"helper": "new"}, "old old", [RERUN], 4),
+    "namesakes": (EXPERTS, {}, "old old", [], 0),
+    "namesakes' prompts": (EXPERTS, {"expert": "new"}, "old old", [RERUN], 6),
+    "namesakes as tools": (AS_TOOLS, {}, "old old", [], 0),
+    "namesake that a step builds": ({"top": "builds()"}, {}, "old old", [], 0),
+    "order of tools": ({}, {"clerk": "model('look'), tools=[unused, look]"}, "old old", [], 0),
+    "prompt's function": ({"top": "told('go')"}, {"told": "new"}, "old old", [RERUN], 2),
     "sub-agent's side effect": (SUB | EFFECT, EDIT, "old old", [STALE], 0),
 }
 
@@ -139,6 +167,16 @@ def test_an_edit_under_a_finished_agent(lab, deploy, case):
     lab.kill(deploy(before, dies="after"))
     assert lab.run(deploy(before | edit)) == answer
     assert outcome(lab) == (findings, dollars)
+
+
+def test_an_agent_that_is_built_again_in_one_process_replaces_the_old_one(lab, deploy):
+    lab.kill(main := deploy({"top": "above()"}, dies="after"))
+    desk = sys.modules["desk"]
+    lab.run(desk.above, run_id="earlier")
+    old = desk.clerk
+    desk.clerk = desk.Agent(old.name, desk.model("look"), tools=[desk.look], instructions="new")
+    lab.run(main)
+    assert outcome(lab) == ([RERUN, RERUN], 2)
 
 
 def test_namesakes_in_the_process_are_no_edit(lab, deploy):
@@ -199,6 +237,15 @@ def test_a_conversation_that_a_retry_throws_away_is_lost(lab, deploy):
     assert [call in wasted and wasted[call].kind for call in run.calls] == [
         "lost", "lost", False, False,
     ]  # fmt: skip
+
+
+@pytest.mark.slow
+def test_a_rehearsal_prices_each_of_several_concurrent_agents(lab, deploy):
+    three = {"top": "gather(*map(clerk, 'abc'))"}
+    lab.kill(deploy(three, dies="after"))
+    deploy(three | {"prompt": "new"})
+    (report,) = rehearse(step="desk:main", store=lab.store)
+    assert (report.verdict, report.cost.cost_usd) == ("repeats", 6)
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Unpack
@@ -25,6 +26,7 @@ from noetic_otel._core import CURRENT, Call, Frame, current_frame, forwarded
 from noetic_otel._ledger import classes, identity
 from noetic_otel._models.messages import Message
 from noetic_otel._models.protocol import Model
+from noetic_otel._steps import code
 from noetic_otel._steps.definition import Definition, definition_of, register
 from noetic_otel._steps.policy import Retry
 from noetic_otel._steps.signature import Arguments, Signature, arguments_of
@@ -233,15 +235,28 @@ def definition_for(
 
     of_type(Retry | None, retry=retry)
     tools = settings.tools if isinstance(settings.tools, Sequence) else [settings.tools]
-    parts = [label(part) for part in (settings.model, settings.instructions, *tools)]
-    signature = one_input(returns, identity.fingerprint(ascii(parts).encode()).hex()[:12])
-    version = "" if version is None else str(version)
-    definition = Definition(settings.name, kind, signature, version, retry=retry, timeout=timeout)
-    definition.uses = tuple(handler_of(each).definition for each in tools if isinstance(each, Tool))
-    if (builder := CURRENT.get()) is not None and "agent" in builder.ambient:
-        # A tool may give it another prompt at each call, and that is no edit to the agent above.
-        definition.marks = {}
-    return definition
+    parts = (settings.model, settings.instructions, *tools)
+    labels = [label(part) for part in parts]
+    signature = one_input(returns, _short_hash(labels))
+    # Tools may come from a set, in another order in each process.
+    functions = (part for part in parts if not isinstance(part, Model | Tool) and callable(part))
+    bodies = [code.hasher(code.innermost(each))() for each in functions]
+    signature.code = _short_hash([*labels[:2], *sorted(labels[2:], key=ascii), *bodies])
+    builder = CURRENT.get()
+    return Definition(
+        settings.name,
+        kind,
+        signature,
+        "" if version is None else str(version),
+        retry=retry,
+        timeout=timeout,
+        uses=tuple(handler_of(each).definition for each in tools if isinstance(each, Tool)),
+        builder=None if builder is None else weakref.ref(builder),
+    )
+
+
+def _short_hash(parts: list[Any]) -> str:
+    return identity.fingerprint(ascii(parts).encode()).hex()[:12]
 
 
 def one_input(returns: Any, source: str) -> Signature:

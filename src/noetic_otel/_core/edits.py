@@ -8,17 +8,19 @@ effect runs nothing again, so its code is listed only for the audit to report.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from noetic_otel._conventions import genai
 from noetic_otel._core.attempt import OpenFrame
 from noetic_otel._core.interface import Call
 from noetic_otel._steps.code import hashes_in_source
-from noetic_otel._steps.definition import Definition, latest_mark
+from noetic_otel._steps.definition import Definition, latest_marks
 from noetic_otel._store.records import Entry
 
 _SEVERAL = "?"
 """Two functions went by one name, so nothing shows that both are unchanged."""
+_AND = "\t"
+"""Between the marks of agents that share a name."""
 _EFFECT = "\n"
 """Before the name of a side effect."""
 
@@ -30,8 +32,10 @@ def note_call(parent: OpenFrame, call: Call, entry: Entry | None = None) -> None
         return
     if parent.footprint.last_step is not step:
         prefix = "" if step.idempotent else _EFFECT
-        _note(parent, {prefix + name: mark for name, mark in step.marks.items()})
-        parent.footprint.last_step = step
+        marks = {prefix + name: mark for name, mark in step.marks.items()}
+        # A resume that replays the builder never builds the agent, and its code counts instead.
+        _note(parent, marks, below=step.builder and step.builder())
+        parent.footprint.last_step, step.has_run = step, True
     if entry is not None and entry.code and not (_ends_the_list(call) or _stands(call, entry)):
         below = {name: mark for name, mark in entry.code.items() if name}
         if call.tool is not None:
@@ -40,17 +44,23 @@ def note_call(parent: OpenFrame, call: Call, entry: Entry | None = None) -> None
         _note(parent, below)
 
 
-def _note(parent: OpenFrame, marks: Mapping[str, str]) -> None:
+def _note(parent: OpenFrame, marks: Mapping[str, str], *, below: object = None) -> None:
     for name, mark in marks.items():
         frame: OpenFrame | None = parent
-        while frame is not None:
+        while frame is not None and frame is not below:
             is_last = frame.call is not None and _ends_the_list(frame.call)
             if (frame.call and _is_agent(frame.call)) or not is_last:
                 code = frame.footprint.code = frame.footprint.code or {}
-                if code.get(name) in (mark, _SEVERAL):
+                if (joined := _joined(name, code.get(name, mark), mark)) == code.get(name):
                     break
-                code[name] = _SEVERAL if name in code else mark
+                code[name] = joined
             frame = None if is_last else frame.parent
+
+
+def _joined(name: str, known: str, mark: str) -> str:
+    if known == mark:
+        return mark
+    return _SEVERAL if _function(name) else _AND.join(sorted({*f"{known}{_AND}{mark}".split(_AND)}))
 
 
 def code_of(frame: OpenFrame, call: Call) -> dict[str, str]:
@@ -115,13 +125,17 @@ def _ends_the_list(call: Call) -> bool:
     return bool(call.tool.version) or not call.tool.idempotent
 
 
+def _decisive(marks: Iterable[str]) -> set[str]:
+    return {mark.partition("\n")[0] for mark in marks}
+
+
 def _is_current(name: str, mark: str, above: Definition) -> bool:
-    decisive, _, text = mark.partition("\n")
-    if (latest := latest_mark(name.removeprefix(_EFFECT), above)) is not None:
-        return latest.partition("\n")[0] == decisive
+    if latest := latest_marks(name.removeprefix(_EFFECT), above):
+        return _decisive(mark.split(_AND)) <= _decisive(latest)
     # An agent has no function. One that is not built yet is built by a step, whose code counts.
     if not (function := _function(name)):
         return True
+    text = mark.partition("\n")[2]
     if not (found := hashes_in_source(function, whole=bool(text))):
         # In doubt, a step runs again, but no edit is reported.
         return name.startswith(_EFFECT)

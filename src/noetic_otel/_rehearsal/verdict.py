@@ -115,6 +115,10 @@ class Judge:
             return step
         if step.cause is not None and step.cause not in causes.EXPECTED:
             step.fate, step.cost = "repeated", self._recorded.cost([node.path])
+            if step.cause == "code_changed" and seen.call.step.kind in genai.PROMPTED_KINDS:
+                # Here, since the rehearsal may end before this agent has asked its model.
+                below, left = self._observer.steps_under(node), self._recorded.left_behind
+                step.cost += self._cost([each for each in below if each.path not in left])
         elif node.path not in self._recorded.starts:
             self._as_replacement(step, seen)
         elif seen.entered and self._observer.completed:
@@ -126,8 +130,6 @@ class Judge:
         node, agent = seen.node, seen.frame and seen.frame.parent
         if agent and agent.rerun_cause == "code_changed" and seen.call.step.kind == genai.CHAT:
             step.fate, step.cause = "repeated", "code_changed"
-            below = self._observer.steps_under(agent.node)
-            step.cost = self._cost([n for n in below if n.path not in self._recorded.left_behind])
             self._words[step.path] = (
                 f"The agent {agent.node.path} has another prompt, model or tools, or a tool was"
                 f" edited, so its conversation would be paid for again, from {step.path}."

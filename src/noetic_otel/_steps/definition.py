@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import os
+import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -27,6 +29,7 @@ F = TypeVar("F", bound=Step)
 _registry: dict[str, Step] = {}
 _latest: dict[str, Definition] = {}
 """By id and function, what was last defined."""
+_MOST_PEERS = 1000
 _registering = ContextVar("noetic_otel.registering", default=True)
 
 
@@ -56,6 +59,8 @@ class Definition(Identified):
     """The ``code.*`` attributes of a step that is not a function of the user's."""
     uses: tuple[Definition, ...] = ()
     """An agent's tools, or a tool's agent, as far as they are known before it runs."""
+    builder: Callable[[], Any] | None = None
+    """For an agent that was built in a run: a weak reference to the frame that built it."""
 
     def __post_init__(self) -> None:
         require_name("step id", self.id, "EMPTY_STEP_ID")
@@ -71,8 +76,22 @@ class Definition(Identified):
             )
         self.escaped_id = identity.escape(self.id)
         self.span_prefix = names.STEP if self.kind == "code" else self.kind
+        self.has_run = False
+        self._peers: list[weakref.ref[Definition]] = []
         if self.signature is not None:
+            if not self.signature.name and (previous := _latest.get(self.code_name)):
+                self._peers = [weakref.ref(it) for it in previous.with_peers() if self._joins(it)]
             _latest[self.code_name] = self
+
+    def _joins(self, earlier: Definition) -> bool:
+        """Agents may share a name. But one that is built after the other has run, and outside any
+        run, is taken for its new edition, as in a notebook."""
+        return self.builder is not None or not earlier.has_run
+
+    def with_peers(self) -> list[Definition]:
+        """Itself, and the earlier agents of its name that are still in use."""
+        peers = (it for peer in self._peers[-_MOST_PEERS:] if (it := peer()))
+        return [*(it for it in peers if it.builder is None or _is_open(it.builder())), self]
 
     @property
     def code_name(self) -> str:
@@ -109,14 +128,30 @@ class Definition(Identified):
         return settings_fingerprint(self.settings, self.children)
 
 
-def latest_mark(name: str, above: Definition) -> str | None:
-    """What ``above`` uses comes before any namesake that was built later."""
+def _is_open(frame: Any) -> bool:
+    return frame is not None and not frame.ended
+
+
+def _note_fork() -> None:
+    """The child may run them, as a test of a crash does."""
+    for latest in list(_latest.values()):
+        for each in latest.with_peers():
+            each.has_run = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_parent=_note_fork)
+
+
+def latest_marks(name: str, above: Definition) -> set[str]:
+    """Of what goes by that name now. A function that ``above`` uses hides any namesake."""
     used = list(above.uses)
     for each in used:
-        if each.code_name == name:
-            return each.marks.get(name)
         used += each.uses
-    return _latest[name].marks.get(name) if name in _latest else None
+    found = [each for each in used if each.code_name == name]
+    if (latest := _latest.get(name)) and not (found and latest.signature and latest.signature.name):
+        found += latest.with_peers()
+    return {mark for each in found for mark in each.marks.values()}
 
 
 def settings_fingerprint(settings: Any, children: tuple[Step, ...]) -> bytes:
