@@ -13,7 +13,7 @@ import pytest
 from noetic_otel import RunFailure, StoreError
 from noetic_otel.store import open_store
 from noetic_otel.store.records import Commit, Run
-from tests.support.processes import wait_until
+from tests.support.processes import freeze, wait_until
 from tests.support.stored import make_span
 
 HOLD = """
@@ -116,7 +116,7 @@ print(); input(); print(open_store(sys.argv[1]).digest_key.hex())
 def test_a_frozen_holder_of_a_file_keeps_its_run(path):
     with running(HOLD + "print(); input()", path) as child:
         child.stdout.readline()
-        child.send_signal(signal.SIGSTOP)
+        freeze(child)
         assert open_store(path).abandoned() == []
 
 
@@ -152,7 +152,7 @@ def test_a_holder_frozen_past_its_lease_wakes_to_write_nothing(postgres_url, mon
         running(HOLD + "print(); input(); commit(); writer.release()", postgres_url) as child,
     ):
         child.stdout.readline()
-        child.send_signal(signal.SIGSTOP)
+        freeze(child)
         wait_until(lambda: store.claim(["main"]))
         child.send_signal(signal.SIGCONT)
         assert child.communicate("\n")[0] == "lease_lost\n"
@@ -168,6 +168,6 @@ with store.database.write() as query:
 """
     with closing(open_store(postgres_url)) as store, running(HOLD + program, postgres_url) as child:
         child.stdout.readline()
-        child.send_signal(signal.SIGSTOP)
+        freeze(child)
         wait_until(lambda: store.claim(["main"]))
         assert store.database.select("SELECT nudges FROM noetic_runs") == [(0,)]

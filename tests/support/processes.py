@@ -22,6 +22,12 @@ def wait_until(condition, timeout=60):
     return found
 
 
+def freeze(child):
+    """On a busy machine, a process's other threads go on for a while after the signal is sent."""
+    child.send_signal(signal.SIGSTOP)
+    assert os.WIFSTOPPED(os.waitpid(child.pid, os.WUNTRACED)[1])
+
+
 class Processes:
     """Starts Python processes in a folder, and kills those that are left."""
 

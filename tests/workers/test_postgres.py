@@ -17,7 +17,7 @@ from benchmarks.chaos import chaos
 from noetic_otel import Runtime, Worker, parallel, step
 from noetic_otel._steps.concurrency import on_event_loop
 from tests.operate import jobs
-from tests.support.processes import outcomes, wait_until
+from tests.support.processes import freeze, outcomes, wait_until
 
 pytestmark = pytest.mark.postgres
 
@@ -35,7 +35,7 @@ def test_a_frozen_worker_wakes_to_a_lost_lease_and_does_nothing(processes, runti
     submitted = runtime.submit(jobs.waits_then_ships, run_id="job")
     frozen = processes.command("worker", JOBS, env=env)
     wait_until(lambda: "holding" in jobs.notes())
-    frozen.send_signal(signal.SIGSTOP)
+    freeze(frozen)
     processes.command("worker", JOBS, env=env | {"NOETIC_LEASE_SECONDS": "60"})
     wait_until(lambda: jobs.notes().count("holding") == 2)
     Path("go").touch()

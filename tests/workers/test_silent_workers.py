@@ -11,7 +11,7 @@ from noetic_otel import RunPaused
 from noetic_otel.store import open_store
 from tests.operate import jobs
 from tests.support.command import command
-from tests.support.processes import wait_until
+from tests.support.processes import freeze, wait_until
 from tests.workers import shipping
 
 pytestmark = pytest.mark.postgres
@@ -51,7 +51,7 @@ def warning(worker):
 def test_a_frozen_worker_is_named(runtime, store, start_worker, root):
     submitted, frozen = runtime.submit(root), start_worker(lease=1)
     wait_for_call()
-    frozen.send_signal(signal.SIGSTOP)
+    freeze(frozen)
     start_worker()
     assert warning(frozen) in question(runtime, submitted)
     assert warning(frozen) in " ".join(command("pending", "--store", store).out.split())
@@ -86,7 +86,7 @@ def test_the_name_outlasts_a_long_silence_and_a_claim_that_was_given_back(
 ):
     submitted, frozen = runtime.submit(shipping.slow_ship, run_id="job"), start_worker()
     wait_for_call()
-    frozen.send_signal(signal.SIGSTOP)
+    freeze(frozen)
     # A lease cannot lapse before the server's start, unless its length is negative.
     postgres.execute("UPDATE noetic_holders SET lease = '-2 days'", store)
     with closing(open_store(store)) as other:
@@ -99,7 +99,7 @@ def test_the_name_outlasts_a_long_silence_and_a_claim_that_was_given_back(
 def test_a_later_attempts_question_does_not_name_it(runtime, start_worker):
     submitted, frozen = runtime.submit(shipping.slow_ship), start_worker(lease=1)
     wait_for_call()
-    frozen.send_signal(signal.SIGSTOP)
+    freeze(frozen)
     killed = start_worker()
     assert warning(frozen) in question(runtime, submitted)
     frozen.kill()

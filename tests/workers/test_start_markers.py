@@ -12,7 +12,7 @@ import pytest
 from noetic_otel import RunPaused, Runtime, StoreError
 from tests.operate import jobs
 from tests.support.command import command
-from tests.support.processes import wait_until
+from tests.support.processes import freeze, wait_until
 from tests.workers import shipping
 
 pytestmark = [
@@ -63,7 +63,7 @@ def test_a_worker_that_freezes_there_does_not_go_on_to_the_side_effect(
     submitted = runtime.submit(root, run_id="job")
     frozen = processes.command("worker", JOBS, env=env)
     with held_up(postgres, store, in_confirming=in_confirming):
-        frozen.send_signal(signal.SIGSTOP)
+        freeze(frozen)
     processes.command("worker", JOBS, env=env | {"NOETIC_LEASE_SECONDS": "60"})
     with pytest.raises(RunPaused) as paused:
         submitted.result_sync(60)
