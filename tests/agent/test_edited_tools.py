@@ -9,6 +9,8 @@ from noetic_otel import Retry, rehearse, step
 from noetic_otel._rebuild.waste import wasted_steps
 from noetic_otel._steps import definition
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = """
 from asyncio import gather
 from noetic_otel import loop, step, until
@@ -204,7 +206,6 @@ def test_an_agent_that_finished_on_a_resume_still_knows_its_tools(lab, deploy):
     assert outcome(lab) == ([RERUN], 2)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("edit", [EDIT, {"version": 2}, {"top": "clerk('again')"}])
 def test_a_second_conversation_is_charged_in_full_through_a_kill(lab, deploy, edit):
     lab.kill(deploy({}, dies="after"))
@@ -213,7 +214,6 @@ def test_a_second_conversation_is_charged_in_full_through_a_kill(lab, deploy, ed
     assert outcome(lab)[1] == 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("body", ["clerk", "call_model('turn', model('look'), tools=[look])"])
 def test_a_loop_is_charged_for_each_pass_once(lab, deploy, body):
     looped = {"top": f"loop('twice', {body}, until=until.max_steps(2))('go')"}
@@ -239,7 +239,6 @@ def test_a_conversation_that_a_retry_throws_away_is_lost(lab, deploy):
     ]  # fmt: skip
 
 
-@pytest.mark.slow
 def test_a_rehearsal_prices_each_of_several_concurrent_agents(lab, deploy):
     three = {"top": "gather(*map(clerk, 'abc'))"}
     lab.kill(deploy(three, dies="after"))
@@ -248,7 +247,6 @@ def test_a_rehearsal_prices_each_of_several_concurrent_agents(lab, deploy):
     assert (report.verdict, report.cost.cost_usd) == ("repeats", 6)
 
 
-@pytest.mark.slow
 def test_a_rehearsal_foretells_it(lab, deploy):
     def rehearsed(edits, *run_ids):
         deploy(edits)

@@ -19,6 +19,8 @@ from noetic_otel._runtime.idleness import IdleSurvey
 from tests.support.processes import wait_until
 from tests.waits.conftest import DAY
 
+pytestmark = pytest.mark.slow
+
 LOOKS = 4
 
 
