@@ -248,8 +248,9 @@ def starting(attempt: Attempt) -> Collection[Job | Loan]:
 
 def is_handing_over(attempt: Attempt) -> bool:
     """Whether work is on its way to a thread other than a pool's, or a result from one."""
-    crew = _crews.get(attempt)
-    return bool(crew and (crew.starting or crew.awaited.difference(running.copy().values())))
+    if (crew := _crews.get(attempt)) is None:
+        return False
+    return bool(crew.starting) or any(job.ended < math.inf for job in list(crew.awaited))
 
 
 def orphans() -> set[int]:
@@ -459,8 +460,11 @@ def _track(to_thread: Any) -> None:
         strands.give(job, _current_strand(frame))
 
         def work() -> Any:
-            with _working(job):
-                return args[0](*args[1:])
+            try:
+                with _working(job):
+                    return args[0](*args[1:])
+            finally:
+                job.ended = time.perf_counter()
 
         crew = _crew_of(frame)
         crew.starting.add(job)
