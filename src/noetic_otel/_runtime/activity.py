@@ -102,7 +102,8 @@ class Survey:
 
     def activity(self) -> Activity:
         try:
-            found = max(self._look(), default=BLOCKED)
+            with stacks.reading():
+                found = max(self._look(), default=BLOCKED)
         except Exception:
             # What it reads changes under it.
             log.debug("Run %r could not be surveyed.", self._attempt.run.run_id, exc_info=True)

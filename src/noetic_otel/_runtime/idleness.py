@@ -38,7 +38,8 @@ class IdleSurvey(Survey):
         """From the second time on, only if everything is where it was."""
         before, self._places, self._timed = set(self._places), [], set()
         try:
-            found = max(self._look(), default=WORKING)
+            with stacks.reading():
+                found = max(self._look(), default=WORKING)
             if threads.is_handing_over(self._attempt):
                 return False
         except Exception:

@@ -42,11 +42,12 @@ def moving(attempt: Attempt, at_rest: Collection[int], also: int | None) -> dict
     starting, ours = _handed_out(attempt, at_rest, also)
     found = dict.fromkeys(starting, True)
     if judged := ours.difference(at_rest, [None]):
-        tops = sys._current_frames()
-        seen = {each: tops[each] for each in judged - _at_new_work(attempt) if each in tops}
-        resting = {each for each, top in seen.items() if _rests(top, tops)}
-        # One may have gone on meanwhile, or have handed out more work before it came to rest.
-        later = sys._current_frames()
+        with stacks.reading():
+            tops = sys._current_frames()
+            seen = {each: tops[each] for each in judged - _at_new_work(attempt) if each in tops}
+            resting = {each for each, top in seen.items() if _rests(top, tops)}
+            # One may have gone on meanwhile, or have handed out more work before it came to rest.
+            later = sys._current_frames()
         starting, ours_now = _handed_out(attempt, at_rest, also)
         found |= dict.fromkeys([*starting, *(ours_now - ours)], True)
         for each, top in seen.items():

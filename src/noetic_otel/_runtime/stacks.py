@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import functools
 import gc
+import os
+import sys
+import threading
+from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
@@ -12,6 +17,34 @@ Stack = list[FrameType]
 """The innermost frame comes first."""
 
 _LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME")
+_reading = threading.RLock()
+
+
+@contextlib.contextmanager
+def reading() -> Iterator[None]:
+    """Every look at another thread's frames must be inside this.
+
+    Python 3.11 may collect garbage in the midst of such a read. A finaliser then lets the other
+    thread leave its frame, and the process crashes.
+    """
+    if sys.version_info >= (3, 12):
+        yield
+        return
+    with _reading:
+        # Programs switch the collector on and off as they go, but seldom change these.
+        thresholds = gc.get_threshold()
+        try:
+            gc.set_threshold(0)
+            yield
+        finally:
+            gc.set_threshold(*thresholds)
+
+
+if hasattr(os, "register_at_fork"):
+    # Or the child would never collect.
+    os.register_at_fork(
+        before=_reading.acquire, after_in_parent=_reading.release, after_in_child=_reading.release
+    )
 
 
 def of_thread(frame: FrameType | None) -> Stack:

@@ -116,6 +116,7 @@ def _unwind(attempt: Attempt, frames: list[OpenFrame], survey: Survey) -> None:
                 task.get_loop().call_soon_threadsafe(task.cancel)
 
 
+@stacks.reading()
 def _interrupt(idents: set[int]) -> None:
     """Raise ``Halt`` in each of these threads that waits, or is in the program's own code."""
     tops = sys._current_frames()
@@ -162,9 +163,10 @@ def _release_orphans() -> None:
     """Python waits at its exit for threads, and a halted step's may wait for it in turn."""
     deadline, seen = clock.monotonic() + LONG_SECONDS, set[FrameType]()
     while orphans := threads.orphans():
-        tops = {ident: top for ident, top in sys._current_frames().items() if ident in orphans}
         late = clock.monotonic() > deadline
-        stuck = {ident for ident, top in tops.items() if _is_stuck(top, late=late)}
+        with stacks.reading():
+            tops = {ident: top for ident, top in sys._current_frames().items() if ident in orphans}
+            stuck = {ident for ident, top in tops.items() if _is_stuck(top, late=late)}
         _interrupt({ident for ident in stuck if late or tops[ident] in seen})
         seen = {tops[ident] for ident in stuck}
         time.sleep(0.1)
